@@ -1,0 +1,1 @@
+"""TensorKiln: turn a network into a tuned GPU engine, and run it."""
