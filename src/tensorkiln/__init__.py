@@ -1,1 +1,56 @@
 """TensorKiln: turn a network into a tuned GPU engine, and run it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+# A public name has one line here, for type checkers, and one in the table below.
+if TYPE_CHECKING:
+    from tensorkiln.errors import DeviceError as DeviceError
+    from tensorkiln.errors import EngineFileError as EngineFileError
+    from tensorkiln.errors import Error as Error
+    from tensorkiln.errors import InputError as InputError
+    from tensorkiln.errors import ModelError as ModelError
+    from tensorkiln.errors import OutOfMemoryError as OutOfMemoryError
+    from tensorkiln.network.network import Network as Network
+
+# Names load on first use, so that running an engine imports neither the compiler nor onnx.
+_MODULES = {
+    "DeviceError": "errors",
+    "EngineFileError": "errors",
+    "Error": "errors",
+    "InputError": "errors",
+    "ModelError": "errors",
+    "Network": "network.network",
+    "OutOfMemoryError": "errors",
+}
+
+__all__ = list(_MODULES)
+__version__ = "0.1.0"
+
+# ONNX Runtime's Linux wheels send telemetry unless this is set before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        setattr(self, name, value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `build` would otherwise hide the function `build`.
+        if not (name in _MODULES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*__all__, "__version__"]
+
+
+sys.modules[__name__].__class__ = _Package

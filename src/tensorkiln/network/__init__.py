@@ -1,0 +1,1 @@
+"""Load, define and edit networks."""
