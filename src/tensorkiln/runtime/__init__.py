@@ -1,0 +1,1 @@
+"""Runs plans: engines, contexts, and the devices cuda, cpu and emulator."""
