@@ -1,9 +1,9 @@
-"""Bring a graph to the one form that later steps rely on."""
+"""Walk graphs, and bring them to the one form that later steps rely on."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -18,11 +18,15 @@ class Names:
         self._counts: Counter[str] = Counter()
 
     def fresh(self, stem: str) -> str:
+        name = self.unused(stem)
+        self.taken.add(name)
+        return name
+
+    def unused(self, stem: str) -> str:
         name = stem
         while name in self.taken:
             self._counts[stem] += 1
             name = f"{stem}_{self._counts[stem]}"
-        self.taken.add(name)
         return name
 
 
@@ -37,6 +41,62 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     return (node for graph in all_graphs(model) for node in graph)
 
 
+def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
+    yield from graph.inputs
+    yield from graph.initializers.values()
+    yield from (value for node in graph for value in node.outputs)
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    return (value for graph in all_graphs(model) for value in values_of(graph))
+
+
+def _reachable(starts: Iterable[ir.Node], neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def upstream(*values: ir.Value) -> set[ir.Node]:
+    """The nodes that `values` are computed by, with those in their branches and loop bodies."""
+
+    def needed_by(node: ir.Node) -> Iterator[ir.Node]:
+        yield from node.predecessors()
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.GRAPH:
+                yield from attribute.value
+                yield from _producers(attribute.value.outputs)
+
+    return _reachable(_producers(values), needed_by)
+
+
+def _producers(values: Iterable[ir.Value]) -> list[ir.Node]:
+    return [node for value in values if (node := value.producer()) is not None]
+
+
+def forget_shapes(nodes: Iterable[ir.Node]) -> None:
+    """Drop the recorded shapes of all that follows from `nodes`."""
+    for node in _reachable(nodes, ir.Node.successors):
+        for value in node.outputs:
+            value.shape = None
+
+
+def remove_unused(graph: ir.Graph) -> None:
+    needed = upstream(*graph.outputs)
+    for node in [node for node in graph if node not in needed]:
+        for place in range(len(node.inputs)):
+            node.replace_input_with(place, None)
+        graph.remove(node)
+    read = {value for node in needed for value in node.inputs}
+    for name, value in list(graph.initializers.items()):
+        if value not in read and not value.is_graph_output():
+            del graph.initializers[name]
+
+
 def normalize(model: ir.Model) -> None:
     """Afterwards weights are no inputs, nodes are in order with names of their own, and every tensor has a source."""
     if "ai.onnx" in model.opset_imports:
@@ -49,8 +109,15 @@ def normalize(model: ir.Model) -> None:
     _name_nodes(model)
     for graph in all_graphs(model):
         _check_sources(graph)
+    _sort(model.graph)
+
+
+def _sort(graph: ir.Graph) -> None:
+    positions = {node: position for position, node in enumerate(graph.all_nodes())}
+    if all(positions.get(before, -1) < place for node, place in positions.items() for before in node.predecessors()):
+        return
     try:
-        model.graph.sort()
+        graph.sort()
     except ValueError as error:
         raise ModelError("The model's nodes form a cycle: one of them needs its own output.") from error
 

@@ -7,41 +7,131 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
-from tensorkiln.errors import InputError
-from tensorkiln.network import onnx_file
+from tensorkiln.errors import InputError, ModelError
+from tensorkiln.network import graphs, onnx_file
+from tensorkiln.network.builder import not_found
 from tensorkiln.network.files import Bytes, PathLike, read_file
-from tensorkiln.network.graphs import normalize
+from tensorkiln.network.layers import Layers
+from tensorkiln.network.tensor import Tensor
+
+OPSET = 20
+IR_VERSION = 10
 
 
-class Network:
-    """An ONNX graph with its weights, from a path, bytes or a model object."""
+class Network(Layers):
+    """An ONNX graph with its weights: empty, or from a path, bytes or a model object, which stays as it is."""
 
-    def __init__(self, source: PathLike | Bytes | onnx.ModelProto | ir.Model | Network) -> None:
-        self.model = _as_model(source)
+    def __init__(self, source: PathLike | Bytes | onnx.ModelProto | ir.Model | Network | None = None) -> None:
+        super().__init__(_as_model(source))
+        self._has_types = source is None
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(Tensor(self, value) for value in self.model.graph.inputs)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(Tensor(self, value) for value in self.model.graph.outputs)
+
+    def tensor(self, name: str) -> Tensor:
+        """An input, a weight or any node's output."""
+        if not self._has_types:
+            graphs.normalize(self.model)
+            ShapeInferencePass(check_type=False, strict_mode=False)(self.model)
+            self._has_types = True
+        values = {value.name: value for value in graphs.values_of(self.model.graph)}
+        if name not in values:
+            raise not_found("tensor", name, values)
+        return Tensor(self, values[name])
+
+    def set_outputs(self, *tensors: Tensor | str) -> None:
+        """Make these the only outputs. What none of them needs is neither built nor saved."""
+        self.model.graph.outputs[:] = list(dict.fromkeys(map(self._resolve, tensors)))
+
+    def replace(self, old: Tensor | str, new: Tensor | str) -> None:
+        """Make all that read `old` read `new`, except the layers that compute `new` itself.
+
+        So `replace(x, x - mean)` inserts a step. An output keeps its name, and an input that is left unread goes.
+        """
+        before, after = self._resolve(old), self._resolve(new)
+        if before is after:
+            return
+        sources = graphs.upstream(after)
+        self._redirect([use for use in before.uses() if use.node not in sources], before, after)
+        graph = self.model.graph
+        if before.is_graph_output() and not before.is_graph_input():
+            name = before.name or ""
+            self.rename(Tensor(self, before), self._tensor_names.unused(name))
+            graph.outputs[graph.outputs.index(before)] = self.op("Identity", Tensor(self, after), name=name).value
+        if before.is_graph_input() and not before.uses() and not before.is_graph_output():
+            graph.inputs.remove(before)
+
+    def rewire(self, node: str, place: int, new: Tensor | str) -> None:
+        """Make the input at `place` of one node read `new`."""
+        nodes = {each.name: each for each in self.model.graph}
+        if node not in nodes:
+            raise not_found("node", node, nodes)
+        reader, after = nodes[node], self._resolve(new)
+        if not 0 <= place < len(reader.inputs):
+            raise ModelError(f"Node '{node}' has {len(reader.inputs)} inputs, so none at place {place}.")
+        if reader in graphs.upstream(after):
+            raise ModelError(f"Node '{node}' can't read '{after.name}', which is computed from its own output.")
+        self._redirect([(reader, place)], reader.inputs[place], after)
+
+    def finished(self) -> ir.Model:
+        """A checked copy that shares the weights, without what no output needs."""
+        return finished(self.model)
 
     def fingerprint(self) -> str:
         """A hash of the graph and all weights."""
-        return onnx_file.fingerprint(self.model)
+        return onnx_file.fingerprint(self.finished())
 
     def to_onnx(self) -> onnx.ModelProto:
-        return ir.to_proto(self.model)
+        return ir.to_proto(self.finished())
 
     def save(self, path: PathLike) -> None:
         """Write an ONNX file. Weights that don't fit its 2 GB go beside it, under its name plus ".data"."""
-        onnx_file.save(self.model, Path(path))
+        onnx_file.save(self.finished(), Path(path))
+
+    def _resolve(self, tensor: Tensor | str) -> ir.Value:
+        return self._own(self.tensor(tensor) if isinstance(tensor, str) else tensor)
+
+    def _redirect(self, uses: list[tuple[ir.Node, int]], before: ir.Value | None, after: ir.Value) -> None:
+        if uses and before is not None and None not in (before.dtype, after.dtype) and before.dtype != after.dtype:
+            raise ModelError(f"'{before.name}' is {before.dtype}, so '{after.name}', {after.dtype}, can't replace it.")
+        for node, place in uses:
+            node.replace_input_with(place, after)
+        if before is None or before.shape != after.shape:
+            graphs.forget_shapes(node for node, _ in uses)
+
+
+def finished(model: ir.Model) -> ir.Model:
+    if not model.graph.outputs:
+        raise ModelError("The network has no outputs. Mark one with `network.output(tensor)`.")
+    graphs.normalize(model)
+    model = model.clone()
+    graphs.remove_unused(model.graph)
+    return model
 
 
 def _as_model(source: object) -> ir.Model:
+    if source is None:
+        graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="network")
+        return ir.Model(graph, ir_version=IR_VERSION, producer_name="tensorkiln")
     if isinstance(source, str | os.PathLike):
         return onnx_file.parse(read_file(source), Path(source))
     if isinstance(source, Bytes):
         return onnx_file.parse(bytes(source), None)
     if isinstance(source, onnx.ModelProto):
         return onnx_file.from_proto(source)
-    if isinstance(source, Network | ir.Model):
-        model = (source.model if isinstance(source, Network) else source).clone()
-        normalize(model)
+    if isinstance(source, Network):
+        graphs.normalize(source.model)
+        return source.model.clone()
+    if isinstance(source, ir.Model):
+        model = source.clone()
+        graphs.normalize(model)
         return model
     raise InputError(
         f"Expected a model as a path, bytes, an onnx.ModelProto or a tk.Network, but got {type(source).__name__}."

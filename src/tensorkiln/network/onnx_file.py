@@ -72,10 +72,13 @@ def fingerprint(model: ir.Model) -> str:
     return xxhash.xxh3_128_hexdigest(ir.to_proto(outline).SerializeToString(deterministic=True))
 
 
-def save(model: ir.Model, path: Path) -> None:
+def needs_external_weights(model: ir.Model) -> bool:
     weights = (value.const_value for graph in all_graphs(model) for value in graph.initializers.values())
-    is_large = sum(tensor.nbytes for tensor in weights if tensor is not None) > INLINE_WEIGHTS_LIMIT
-    weights_name = f"{path.name}.data" if is_large else None
+    return sum(tensor.nbytes for tensor in weights if tensor is not None) > INLINE_WEIGHTS_LIMIT
+
+
+def save(model: ir.Model, path: Path) -> None:
+    weights_name = f"{path.name}.data" if needs_external_weights(model) else None
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tensorkiln-") as folder:
             ir.save(model, Path(folder, path.name), format="protobuf", external_data=weights_name)

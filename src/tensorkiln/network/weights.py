@@ -41,7 +41,7 @@ class WeightReader:
             return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
         except (ValueError, TypeError, AssertionError) as error:
             raise ModelError(
-                f"The data of weight '{tensor.name}' don't fit its type {tensor.dtype} and shape {tensor.shape}: {error}"
+                f"Weight '{tensor.name}' is declared as {tensor.dtype} {tensor.shape}, but its data differ: {error}"
             ) from error
 
     def _external(self, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
