@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 # A public name has one line here, for type checkers, and one in the table below.
 if TYPE_CHECKING:
+    from tensorkiln.build.api import build as build
+    from tensorkiln.build.cache import Cache as Cache
+    from tensorkiln.build.shapes import Range as Range
     from tensorkiln.errors import DeviceError as DeviceError
     from tensorkiln.errors import EngineFileError as EngineFileError
     from tensorkiln.errors import Error as Error
@@ -17,9 +20,11 @@ if TYPE_CHECKING:
     from tensorkiln.errors import ModelError as ModelError
     from tensorkiln.errors import OutOfMemoryError as OutOfMemoryError
     from tensorkiln.network.network import Network as Network
+    from tensorkiln.network.tensor import Tensor as Tensor
 
 # Names load on first use, so that running an engine imports neither the compiler nor onnx.
 _MODULES = {
+    "Cache": "build.cache",
     "DeviceError": "errors",
     "EngineFileError": "errors",
     "Error": "errors",
@@ -27,6 +32,9 @@ _MODULES = {
     "ModelError": "errors",
     "Network": "network.network",
     "OutOfMemoryError": "errors",
+    "Range": "build.shapes",
+    "Tensor": "network.tensor",
+    "build": "build.api",
 }
 
 __all__ = list(_MODULES)

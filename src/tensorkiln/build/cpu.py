@@ -1,0 +1,87 @@
+"""Engines for the cpu device, which hands the model to ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
+
+from tensorkiln.build.profiles import element_type
+from tensorkiln.network import graphs, onnx_file
+from tensorkiln.network.weights import replace_tensors
+from tensorkiln.plan import sizes
+from tensorkiln.plan.program import TensorSpec
+from tensorkiln.runtime.engine import Engine
+
+# After these, the sizes that a model declares are often just those that its exporter happened to see.
+_SIZED_BY_DATA = frozenset(["Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"])
+_ANY_SIZE = 2**62
+_IR_VERSION = 10
+# ONNX Runtime needs shapes and axes inside the model.
+_EXTERNAL_BYTES = 1024
+
+
+def cpu_engine(
+    model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], precision: str | None, metadata: dict[str, Any]
+) -> Engine:
+    specs = [(inputs, _output_specs(model, inputs)) for inputs in profiles]
+    # With one profile, ONNX Runtime can fold what follows from its fixed sizes.
+    model = _with_inputs(model, profiles[0]) if len(profiles) == 1 else model.clone()
+    # New onnx releases stamp every model with an IR version that ONNX Runtime may not know yet.
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    external = _move_weights_out(model) if onnx_file.needs_external_weights(model) else {}
+    data = ir.to_proto(model).SerializeToString()
+    return Engine.from_onnx(data, specs, precision=precision or "fp32", external_data=external, metadata=metadata)
+
+
+def _with_inputs(model: ir.Model, inputs: Sequence[TensorSpec]) -> ir.Model:
+    model = model.clone()
+    graphs.forget_shapes(model.graph)
+    for value, spec in zip(model.graph.inputs, inputs, strict=True):
+        value.shape = ir.Shape([size if isinstance(size, int) else str(size) for size in spec.shape])
+    return model
+
+
+def _output_specs(model: ir.Model, inputs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+    inferred = _with_inputs(model, inputs)
+    ShapeInferencePass(check_type=False, strict_mode=False)(inferred)
+    known: dict[object, sizes.Size] = {}
+    for value, spec in zip(model.graph.inputs, inputs, strict=True):
+        known |= {str(size): size for size in spec.shape if not isinstance(size, int)}
+        known |= {str(name): size for name, size in zip(value.shape or (), spec.shape, strict=False)}
+
+    def describe(declared: ir.Value, found: ir.Value) -> TensorSpec:
+        shapes = [found.shape] if found.shape is not None else []
+        rank = len(shapes[0] if shapes else declared.shape or ())
+        is_trusted = _SIZED_BY_DATA.isdisjoint(node.op_type for node in graphs.upstream(declared))
+        if is_trusted and declared.shape is not None and len(declared.shape) == rank:
+            shapes.append(declared.shape)
+
+        def size_at(axis: int) -> sizes.Size:
+            for size in (shape[axis] for shape in shapes):
+                if isinstance(size, int) and size >= 0:
+                    return size
+                if not isinstance(size, int) and size.value in known:
+                    return known[size.value]
+            return sizes.symbol(f"{declared.name}[{axis}]", 0, 0, _ANY_SIZE)
+
+        return TensorSpec(declared.name or "", element_type(found), tuple(map(size_at, range(rank))))
+
+    return tuple(map(describe, model.graph.outputs, inferred.graph.outputs))
+
+
+def _move_weights_out(model: ir.Model) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+
+    def move(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype == ir.DataType.STRING or tensor.nbytes < _EXTERNAL_BYTES:
+            return tensor
+        location = f"weight{len(files)}"
+        files[location] = tensor.tobytes()
+        shape = ir.Shape(tensor.shape.numpy())
+        return ir.ExternalTensor(location, 0, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or location)
+
+    replace_tensors(model, move)
+    return files
