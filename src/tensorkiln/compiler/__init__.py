@@ -1,0 +1,1 @@
+"""From an ONNX model to a plan. `pipeline` lists the steps."""

@@ -1,0 +1,80 @@
+"""The elementwise functions: one line each, with its Triton form and its NumPy twin for constants."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.plan import sizes
+from tensorkiln.plan.sizes import Size
+
+
+@dataclass(frozen=True)
+class Function:
+    triton: str  # operands are {0}, {1}, ...; {type} is the result's; `maths` is kernels.device.maths
+    numpy: Callable[..., Any]
+    on_sizes: Callable[..., Size | None] | None = None  # None from it: not known before run time
+    cost: int = 1
+    compares: bool = False
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _unless_negative(operator: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size | None]:
+    """Sizes round down and tensors toward zero, which agree only here."""
+    return lambda a, b: operator(a, b) if sizes.lowest(a) >= 0 and sizes.lowest(b) >= 0 and b != 0 else None
+
+
+def _less(a: Size, b: Size) -> int | None:
+    return 1 if sizes.known_le(a + 1, b) else 0 if sizes.known_le(b, a) else None
+
+
+def _equal(a: Size, b: Size) -> int | None:
+    return 1 if a == b else 0 if _less(a, b) or _less(b, a) else None
+
+
+def _library(name: str, twin: Callable[..., Any], operands: str = "{0}") -> Function:
+    return Function(f"maths.{name}({operands})", twin, cost=8)
+
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function("{0} + {1}", np.add, lambda a, b: a + b),
+    "sub": Function("{0} - {1}", np.subtract, lambda a, b: a - b),
+    "mul": Function("{0} * {1}", np.multiply, lambda a, b: a * b),
+    # Integers divide toward zero, and a remainder has the dividend's sign, as in C.
+    "div": Function("maths.divide({0}, {1})", _divide, _unless_negative(lambda a, b: a // b), cost=3),
+    "rem": Function("maths.remainder({0}, {1})", np.fmod, _unless_negative(lambda a, b: a % b), cost=8),
+    "max": Function("maths.maximum({0}, {1})", np.maximum, sizes.maximum),
+    "min": Function("maths.minimum({0}, {1})", np.minimum, sizes.minimum),
+    "abs": Function("tl.abs({0})", np.abs, lambda a: sizes.maximum(a, -a)),
+    "less": Function("{0} < {1}", np.less, _less, compares=True),
+    "less_equal": Function("{0} <= {1}", np.less_equal, lambda a, b: _less(a, b + 1), compares=True),
+    "equal": Function("{0} == {1}", np.equal, _equal, compares=True),
+    "and": Function("{0} & {1}", np.bitwise_and),
+    "or": Function("{0} | {1}", np.bitwise_or),
+    "xor": Function("{0} ^ {1}", np.bitwise_xor),
+    "shift_left": Function("{0} << {1}", np.left_shift),
+    "shift_right": Function("{0} >> {1}", np.right_shift),
+    "where": Function("tl.where({0}, {1}, {2})", np.where, lambda c, a, b: a if c else b),
+    "cast": Function("maths.cast({0}, {type})", lambda a: a, lambda a: a),
+    "floor": Function("tl.floor({0})", np.floor),
+    "ceil": Function("tl.ceil({0})", np.ceil),
+    "round": Function("maths.rint({0})", np.rint),  # halves go to the even neighbour
+    "sqrt": Function("maths.sqrt({0})", np.sqrt, cost=4),
+    "exp": Function("maths.exp({0})", np.exp, cost=4),
+    "sigmoid": Function("maths.sigmoid({0})", lambda a: 1 / (1 + np.exp(-a)), cost=6),
+    "pow": _library("pow", np.power, "{0}, {1}"),  # of floats
+    "erf": _library("erf", np.vectorize(math.erf, otypes=[float])),
+    **{name: _library(name, getattr(np, name)) for name in ("log", "log1p", "expm1")},
+    **{name: _library(name, getattr(np, name)) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{
+        f"a{name}": _library(f"a{name}", getattr(np, f"arc{name}"))
+        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+    },
+}

@@ -1,0 +1,66 @@
+"""All the functions that build a graph, under one name."""
+
+from tensorkiln.compiler.graph.constants import (
+    constant,
+    host_value,
+    iota,
+    placeholder,
+    positions,
+    static,
+    uniform_value,
+)
+from tensorkiln.compiler.graph.control import conditional, custom, loop, read_size
+from tensorkiln.compiler.graph.indexing import axes
+from tensorkiln.compiler.graph.maths import apply, cast, conv, gather, matmul, reduce, scalar, scatter, softmax
+from tensorkiln.compiler.graph.views import (
+    assume_shape,
+    broadcast_shapes,
+    broadcast_to,
+    concat,
+    move_axis,
+    narrow,
+    pad,
+    require_equal,
+    reshape,
+    transpose,
+    view,
+    windows,
+    with_rank,
+)
+
+__all__ = [
+    "apply",
+    "assume_shape",
+    "axes",
+    "broadcast_shapes",
+    "broadcast_to",
+    "cast",
+    "concat",
+    "conditional",
+    "constant",
+    "conv",
+    "custom",
+    "gather",
+    "host_value",
+    "iota",
+    "loop",
+    "matmul",
+    "move_axis",
+    "narrow",
+    "pad",
+    "placeholder",
+    "positions",
+    "read_size",
+    "reduce",
+    "require_equal",
+    "reshape",
+    "scalar",
+    "scatter",
+    "softmax",
+    "static",
+    "transpose",
+    "uniform_value",
+    "view",
+    "windows",
+    "with_rank",
+]
