@@ -21,20 +21,30 @@ if TYPE_CHECKING:
     from tensorkiln.errors import OutOfMemoryError as OutOfMemoryError
     from tensorkiln.network.network import Network as Network
     from tensorkiln.network.tensor import Tensor as Tensor
+    from tensorkiln.runtime.backend import Pending as Pending
+    from tensorkiln.runtime.context import Context as Context
+    from tensorkiln.runtime.engine import Engine as Engine
+    from tensorkiln.runtime.loading import inspect as inspect
+    from tensorkiln.runtime.loading import load as load
 
 # Names load on first use, so that running an engine imports neither the compiler nor onnx.
 _MODULES = {
     "Cache": "build.cache",
+    "Context": "runtime.context",
     "DeviceError": "errors",
+    "Engine": "runtime.engine",
     "EngineFileError": "errors",
     "Error": "errors",
     "InputError": "errors",
     "ModelError": "errors",
     "Network": "network.network",
     "OutOfMemoryError": "errors",
+    "Pending": "runtime.backend",
     "Range": "build.shapes",
     "Tensor": "network.tensor",
     "build": "build.api",
+    "inspect": "runtime.loading",
+    "load": "runtime.loading",
 }
 
 __all__ = list(_MODULES)

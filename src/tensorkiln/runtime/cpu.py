@@ -1,0 +1,61 @@
+"""The `cpu` device: ONNX Runtime."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from tensorkiln.errors import InputError, ModelError, OutOfMemoryError
+from tensorkiln.plan.cpu_plan import CpuPlan
+from tensorkiln.plan.signature import Binding
+from tensorkiln.runtime.host_session import HostBackend, array_at
+from tensorkiln.runtime.tensors import Signature
+
+_FATAL_ONLY = 4  # errors come as exceptions, and need not be printed too
+# ONNX's numbers for the types that ONNX Runtime can't take from NumPy by itself.
+_ONNX_TYPES = {"bfloat16": 16, "float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "float8_e5m2": 19, "float8_e5m2fnuz": 20}
+
+
+class CpuBackend(HostBackend):
+    def __init__(self, plan: CpuPlan, signature: Signature) -> None:
+        super().__init__(signature)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        if plan.locations:
+            lengths = [weight.nbytes for weight in plan.weights]
+            options.add_external_initializers_from_files_in_memory(list(plan.locations), list(plan.weights), lengths)
+        try:
+            self._session = onnxruntime.InferenceSession(plan.model, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its exceptions have no common base
+            raise ModelError(f"ONNX Runtime, which runs the 'cpu' device, refused the model: {error}") from error
+        self._session.disable_fallback()
+        self._output_names = list(signature.output_names)
+        self._plain_types = all(info.dtype.name not in _ONNX_TYPES for info in signature.inputs + signature.outputs)
+
+    def compute(self, binding: Binding, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        feed = dict(zip(self.signature.input_names, arrays, strict=True))
+        try:
+            outputs = self._session.run(self._output_names, feed) if self._plain_types else self._run_raw(feed)
+        except Exception as error:
+            if isinstance(error, MemoryError) or "Failed to allocate" in str(error):
+                raise OutOfMemoryError(f"The host has too little memory for this run: {error}") from error
+            raise InputError(f"The model can't run on these inputs: {error}") from error
+        # An input that the model passes through comes back as the caller's own memory.
+        return [out.copy() if any(np.may_share_memory(out, array) for array in arrays) else out for out in outputs]
+
+    def _run_raw(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+        dense = {name: np.asarray(array, order="C") for name, array in feed.items()}
+        values = self._session.run_with_ort_values(self._output_names, {n: _ort_value(a) for n, a in dense.items()})
+        return [
+            array_at(value.data_ptr(), info.dtype, tuple(value.shape())).copy()
+            for value, info in zip(values, self.signature.outputs, strict=True)
+        ]
+
+
+def _ort_value(array: np.ndarray) -> Any:
+    if array.dtype.name not in _ONNX_TYPES:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    bits = array.view(f"u{array.itemsize}")
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_TYPES[array.dtype.name])

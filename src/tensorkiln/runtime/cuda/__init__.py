@@ -1,0 +1,1 @@
+"""The `cuda` device, on the driver API."""

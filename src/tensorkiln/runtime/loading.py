@@ -1,0 +1,26 @@
+"""Opens engine files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkiln.plan.describe import describe, device_kind
+from tensorkiln.plan.engine_file import EngineSource, read_engine
+from tensorkiln.runtime.engine import Engine
+
+
+def load(source: EngineSource, device: str | None = None) -> Engine:
+    """The engine in a file, or in bytes. It goes on the kind of device that it was built for."""
+    plan, metadata = read_engine(source)
+    return Engine(plan, device_kind(plan) if device is None else device, metadata)
+
+
+def inspect(source: EngineSource) -> dict[str, Any]:
+    """What `Engine.inspect` gives, on any machine."""
+    return describe(*read_engine(source))
+
+
+def load_unbound(source: EngineSource) -> Engine:
+    """Like `load`, but the engine looks for its device only if it is run. It may be for another GPU."""
+    plan, metadata = read_engine(source)
+    return Engine(plan, None, metadata)
