@@ -22,7 +22,7 @@ from tensorkiln.runtime.emulator import reductions
 from tensorkiln.runtime.emulator.memory import AddressSpace, EmulationError
 from tensorkiln.runtime.sources import load_module
 
-_numpy_type = cache(interpreter._get_np_dtype)
+_scalar_numpy_type = cache(interpreter._get_np_dtype)
 _triton_dot = InterpreterBuilder.create_dot
 _ATOMICS: dict[str, Callable[[Any, Any], Any]] = {
     "ADD": np.add,
@@ -54,6 +54,10 @@ def interpret(
         for program in programs:
             interpreter_builder.set_grid_idx(*program)
             function(*tensors)
+
+
+def _numpy_type(dtype: Any) -> np.dtype:
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _scalar_numpy_type(dtype.scalar)
 
 
 def _scalar(value: int, kind: str) -> Any:
