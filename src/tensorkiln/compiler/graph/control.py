@@ -38,6 +38,7 @@ def custom(
     arguments: Sequence[Any] = (),
     warps: int = 4,
     input_types: Sequence[np.dtype] | None = None,
+    counters: int = 0,
 ) -> list[Tensor]:
     """Run a hand-written kernel; see `Custom`. Narrow floats arrive as FP32 by default, and bools as uint8.
 
@@ -47,8 +48,8 @@ def custom(
     x, y, z = (*grid, 1, 1)[:3]
     types = input_types or [dtypes.computed_as(tensor.dtype) for tensor in inputs]
     operands = tuple(_dense(tensor, dtype) for tensor, dtype in zip(inputs, types, strict=True))
-    node = Tensor(Custom(source, function, tuple(arguments), (x, y, z), warps, signatures), operands, (), dtypes.BOOL)
-    return _results(node, signatures)
+    op = Custom(source, function, tuple(arguments), (x, y, z), warps, signatures, counters)
+    return _results(Tensor(op, operands, (), dtypes.BOOL), signatures)
 
 
 def conditional(

@@ -126,7 +126,8 @@ class Custom(Op):
     """A hand-written Triton function, called as function(*inputs, *results, *arguments) on dense, row-major memory.
 
     `source` is module text that defines or imports `function`. Open sizes among the arguments arrive as run-time
-    integers, and all else as constants.
+    integers, and all else as constants. With `counters`, a pointer to that many int32 follows the results: they are
+    zero at the start, and the kernel leaves them zero.
     """
 
     source: str
@@ -135,6 +136,7 @@ class Custom(Op):
     grid: tuple[Size, Size, Size]
     warps: int
     results: tuple[tuple[Shape, np.dtype], ...]
+    counters: int = 0
 
 
 @dataclass(frozen=True)
