@@ -46,7 +46,9 @@ def _random_input(name: str, batch: int, length: int, generator: torch.Generator
         return torch.randn(batch, 80, length, generator=generator)
     # Pure noise would average out in a global pool, and every image would get the same answer.
     blobs = functional.interpolate(torch.randn(batch, 3, 4, 4, generator=generator), size=length, mode="bilinear")
-    return blobs + 0.5 * torch.randn(batch, 3, length, length, generator=generator)
+    tint = torch.randn(batch, 3, 1, 1, generator=generator)
+    grain = torch.rand(batch, 1, 1, 1, generator=generator) * torch.randn(blobs.shape, generator=generator)
+    return 0.7 * (blobs + tint) + grain
 
 
 class Transformer(nn.Module):

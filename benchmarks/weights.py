@@ -38,6 +38,8 @@ def _draw(layer: nn.Module, name: str, parameter: Tensor, generator: torch.Gener
     elif isinstance(layer, NORMS):
         parameter.uniform_(0.7, 1.3, generator=generator)
     elif name.endswith("weight") and not isinstance(layer, nn.Embedding):
-        parameter.normal_(0, parameter[0].numel() ** -0.5, generator=generator)
+        # At full gain, a dozen attention layers would make all tokens alike.
+        gain = 0.7 if isinstance(layer, nn.Linear) else 1.0
+        parameter.normal_(0, gain * parameter[0].numel() ** -0.5, generator=generator)
     else:  # embeddings, class tokens, position tables, layer scales
         parameter.normal_(0, 0.5, generator=generator)
