@@ -71,7 +71,7 @@ class Case:
         self.half = peers.half_network(self.network, self.device)
         self.half_inputs = [peers.to_half(tensor, self.device) for tensor in self.sample.values()]
         self.compiled: peers.Call | Exception | None = None
-        if "compile" in options.peers:
+        if "compile" in options.peers and self.device == "cuda":
             try:
                 self.compiled = peers.compile_without_running(self.half, self.half_inputs)
             except Exception as error:
@@ -170,12 +170,7 @@ class Case:
             key: torch.full(expected.shape, torch.nan, dtype=torch.float16, device=self.device)
             for key, expected in zip(self.model.outputs, self.reference, strict=True)
         }
-
-        def export_half() -> Path:
-            network = copy.deepcopy(self.network).to(self.device, torch.float16)
-            return export(self.model, network, inputs, self.folder / "half.onnx")
-
-        return make(export_half, inputs, outputs)
+        return make(self.path, inputs, outputs)
 
 
 def _to_numpy(tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""Peers that start from an FP16 ONNX file, where they are installed: TensorRT, and ONNX Runtime's CUDA provider."""
+"""Peers that start from our ONNX file, where they are installed: TensorRT, and ONNX Runtime's CUDA provider."""
 
 import importlib.util
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 
@@ -13,7 +13,14 @@ from benchmarks.peers import Call, NotApplicable, Replay
 Buffers = dict[str, Tensor]
 
 
-def tensorrt(export: Callable[[], Path], inputs: Buffers, outputs: Buffers) -> Call:
+def half_model(path: Path) -> bytes:
+    """The model in FP16 throughout, its inputs and outputs too."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    return convert_float_to_float16(onnx.load(path), op_block_list=[]).SerializeToString()
+
+
+def tensorrt(path: Path, inputs: Buffers, outputs: Buffers) -> Call:
     if importlib.util.find_spec("tensorrt") is None:
         raise NotApplicable("not installed")
     import tensorrt as trt
@@ -22,7 +29,7 @@ def tensorrt(export: Callable[[], Path], inputs: Buffers, outputs: Buffers) -> C
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse_from_file(str(export())):
+    if not parser.parse(half_model(path)):
         raise RuntimeError(f"TensorRT could not read the model: {parser.get_error(0)}")
     plan = builder.build_serialized_network(network, builder.create_builder_config())
     if plan is None:
@@ -41,14 +48,14 @@ def tensorrt(export: Callable[[], Path], inputs: Buffers, outputs: Buffers) -> C
     return Replay(call)
 
 
-def onnx_runtime(export: Callable[[], Path], inputs: Buffers, outputs: Buffers) -> Call:
+def onnx_runtime(path: Path, inputs: Buffers, outputs: Buffers) -> Call:
     import onnxruntime
 
     provider = "CUDAExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
         raise NotApplicable("its CUDA provider is not installed")
     settings = {"enable_cuda_graph": "1", "prefer_nhwc": "1"}
-    session = onnxruntime.InferenceSession(str(export()), providers=[(provider, settings)])
+    session = onnxruntime.InferenceSession(half_model(path), providers=[(provider, settings)])
     if provider not in session.get_providers():
         raise RuntimeError("ONNX Runtime could not start its CUDA provider")
     binding = session.io_binding()

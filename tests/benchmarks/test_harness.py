@@ -4,6 +4,7 @@ import sys
 import time
 from pathlib import Path
 
+import onnxruntime
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -13,8 +14,10 @@ for package in ("torchvision", "transformers", "matplotlib"):
 from benchmarks import peers, timing  # noqa: E402
 from benchmarks.__main__ import parse_options  # noqa: E402
 from benchmarks.case import Case, as_tensors, relative_error  # noqa: E402
+from benchmarks.exports import export  # noqa: E402
 from benchmarks.fused_convs import fuse_convs  # noqa: E402
 from benchmarks.models import HEADLINE, MODELS, UNTUNED  # noqa: E402
+from benchmarks.onnx_peers import half_model  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,6 +33,17 @@ def test_the_peers_network_is_right_and_the_check_can_tell_inputs_apart(name):
     half, inputs, reference = half_setup(name)
     assert relative_error(as_tensors(half(*inputs)), reference) < 5e-3
     assert relative_error([tensor.roll(1, 0) for tensor in reference], reference) > 0.1
+
+
+@pytest.mark.parametrize("name", [*HEADLINE, *UNTUNED])
+def test_the_onnx_peers_model_is_right_in_fp16(name, tmp_path):
+    model = MODELS[name]
+    network, sample = model.network(small=True), model.sample(2, small=True)
+    session = onnxruntime.InferenceSession(half_model(export(model, network, sample, tmp_path / "model.onnx")))
+    inputs = {key: peers.to_half(tensor, "cpu").contiguous().numpy() for key, tensor in sample.items()}
+    outputs = as_tensors(session.run(None, inputs))
+    assert all(output.dtype == torch.float16 for output in outputs)
+    assert relative_error(outputs, as_tensors(network(*sample.values()))) < 5e-3
 
 
 def test_models_are_seeded():
