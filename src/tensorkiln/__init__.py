@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from tensorkiln.errors import InputError as InputError
     from tensorkiln.errors import ModelError as ModelError
     from tensorkiln.errors import OutOfMemoryError as OutOfMemoryError
+    from tensorkiln.network.caffe.convert import from_caffe as from_caffe
     from tensorkiln.network.network import Network as Network
     from tensorkiln.network.tensor import Tensor as Tensor
     from tensorkiln.runtime.backend import Pending as Pending
     from tensorkiln.runtime.context import Context as Context
+    from tensorkiln.runtime.cuda.array import DeviceArray as DeviceArray
     from tensorkiln.runtime.engine import Engine as Engine
     from tensorkiln.runtime.loading import inspect as inspect
     from tensorkiln.runtime.loading import load as load
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Cache": "build.cache",
     "Context": "runtime.context",
+    "DeviceArray": "runtime.cuda.array",
     "DeviceError": "errors",
     "Engine": "runtime.engine",
     "EngineFileError": "errors",
@@ -43,6 +46,7 @@ _MODULES = {
     "Range": "build.shapes",
     "Tensor": "network.tensor",
     "build": "build.api",
+    "from_caffe": "network.caffe.convert",
     "inspect": "runtime.loading",
     "load": "runtime.loading",
 }

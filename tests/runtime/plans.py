@@ -137,6 +137,11 @@ def compiled_kernels(arch):
     return tuple(done[place] for place in range(len(KERNELS)))
 
 
+def numbers(n, generator=np.random.default_rng(0)):  # noqa: B008
+    """Fresh whole numbers, whose sums are exact."""
+    return generator.integers(-1000, 1000, n).astype(np.float32)
+
+
 def launch(name, n, *arguments):
     return Launch(list(PARAMETERS).index(name), (ceil_div(n, BLOCK), 1, 1), arguments, (name,), "fp32")
 

@@ -64,12 +64,8 @@ def host_array(value: Any, info: TensorInfo) -> np.ndarray:
         return array.astype(info.dtype, copy=False)
     wants_integers = info.dtype.kind in "iu"
     if wants_integers and array.dtype.kind in "iu":
-        limits = np.iinfo(info.dtype)
-        if array.size and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
-            raise InputError(
-                f"Input {info.name!r} must be {info.dtype}, but is {array.dtype} "
-                f"with values from {array.min()} to {array.max()}, which don't fit."
-            )
+        if array.size:
+            check_integers(info, array.dtype, int(array.min()), int(array.max()))
         return array.astype(info.dtype)
     # Python's own numbers have no width to disagree with.
     plain_numbers = type(value) in (int, float, list, tuple) and array.dtype in (np.int64, np.float64)
@@ -78,11 +74,17 @@ def host_array(value: Any, info: TensorInfo) -> np.ndarray:
     raise wrong_type(info, array.dtype)
 
 
+def check_integers(info: TensorInfo, given: object, least: int, most: int) -> None:
+    limits = np.iinfo(info.dtype)
+    if least < limits.min or most > limits.max:
+        raise wrong_type(info, f"{given}, with values from {least} to {most} that don't fit")
+
+
 def wrong_type(info: TensorInfo, given: object) -> InputError:
     return InputError(f"{info.name!r} must have the type {info.dtype}, but has {given}.")
 
 
-def check_destination(destination: Any, info: TensorInfo, shape: Dimensions) -> None:
+def check_destination(destination: Any, info: TensorInfo, shape: tuple[int | None, ...]) -> None:
     """Refuse an `out` array on the host that can't take an output."""
     if not isinstance(destination, np.ndarray) or not destination.flags.writeable:
         raise InputError(f"out[{info.name!r}] must be a writable array, but is {type(destination).__name__}.")
@@ -91,8 +93,10 @@ def check_destination(destination: Any, info: TensorInfo, shape: Dimensions) -> 
     check_output_shape(info, shape, destination.shape)
 
 
-def check_output_shape(info: TensorInfo, expected: Dimensions, given: Dimensions) -> None:
+def check_output_shape(info: TensorInfo, expected: tuple[int | None, ...], given: Dimensions) -> None:
     if given != expected:
+        if None in expected:
+            raise InputError(f"The data decides the shape of {info.name!r}, so it can't be written to `out`.")
         raise InputError(f"out[{info.name!r}] must have the shape {expected}, but has {tuple(given)}.")
 
 

@@ -53,7 +53,7 @@ def gpu_target(index: int) -> Target:
     device = call(cu.cuDeviceGet, index)
 
     def attribute(name: str) -> int:
-        return int(call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+        return int(call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
 
     target = Target(
         arch=attribute("COMPUTE_CAPABILITY_MAJOR") * 10 + attribute("COMPUTE_CAPABILITY_MINOR"),
@@ -65,7 +65,8 @@ def gpu_target(index: int) -> Target:
     )
     if target.arch < OLDEST_ARCH:
         raise DeviceError(
-            f"GPU {index} ({target.name}) is sm_{target.arch}, and TensorKiln needs sm_{OLDEST_ARCH} or later. {_USE_CPU}"
+            f"GPU {index} ({target.name}) is sm_{target.arch}, and TensorKiln needs sm_{OLDEST_ARCH} or later. "
+            + _USE_CPU
         )
     return target
 

@@ -17,7 +17,10 @@ PER_THREAD_STREAM = 2  # one handle, but another stream in each thread
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """What a driver function gives besides its status."""
-    result = function(*arguments)
+    try:
+        result = function(*arguments)
+    except RuntimeError as error:  # the driver lacks the function
+        raise DeviceError(f"{error}. Install the cuda-bindings of the driver's CUDA version, or update it.") from error
     if result[0]:
         raise failure(function, result[0])
     return result[-1]

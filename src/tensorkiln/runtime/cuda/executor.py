@@ -1,0 +1,139 @@
+"""Queues a plan's launches, on one context's activation memory."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorkiln.plan.program import Buffer, Launch, Plan, ReadSize, walk
+from tensorkiln.plan.schedule import Run, Schedule, follow
+from tensorkiln.plan.signature import Binding, Dimensions
+from tensorkiln.plan.sizes import evaluate
+from tensorkiln.runtime.cuda.driver import call, cu
+from tensorkiln.runtime.cuda.gpu import Gpu
+from tensorkiln.runtime.cuda.kernels import LoadedKernel
+from tensorkiln.runtime.cuda.memory import DeviceMemory, PinnedMemory
+from tensorkiln.runtime.cuda.replay import Replay
+from tensorkiln.runtime.cuda.timeline import StatusWord
+from tensorkiln.runtime.cuda.timing import time_calls
+from tensorkiln.runtime.tensors import Signature
+
+CACHED_SHAPES = 64  # each has its own CUDA graphs
+_SIZE_BYTES = 8
+
+
+@dataclass
+class Prepared:
+    """All that is kept for one set of input shapes."""
+
+    binding: Binding
+    output_bytes: list[int]
+    reads_sizes: bool
+    replays: dict[Run, Replay] = field(default_factory=dict)
+    known: list[Replay] | None = None  # every replay in order, once known, where the shapes decide that
+
+
+class Executor:
+    def __init__(
+        self,
+        gpu: Gpu,
+        plan: Plan,
+        signature: Signature,
+        schedules: Sequence[Schedule],
+        kernels: Sequence[LoadedKernel],
+        weights: DeviceMemory,
+        weight_addresses: Sequence[int],
+    ) -> None:
+        self.times: list[tuple[int, Launch, float]] | None = None  # set it to a list to have each launch timed
+        self._gpu = gpu
+        self._plan = plan
+        self._signature = signature
+        self._schedules = schedules
+        self._kernels = kernels
+        self._weights = weights  # a context may outlive its engine
+        self._weight_addresses = weight_addresses
+        self._arena = DeviceMemory(gpu, max(program.arena_bytes for program in plan.programs))
+        self._counters = DeviceMemory(gpu, max(program.counter_bytes for program in plan.programs))
+        self._counters.fill(0)
+        self._size: PinnedMemory | None = None
+        self._prepared: OrderedDict[tuple[Dimensions, ...], Prepared] = OrderedDict()
+
+    def prepare(self, shapes: tuple[Dimensions, ...]) -> Prepared:
+        prepared = self._prepared.get(shapes)
+        if prepared is not None:
+            self._prepared.move_to_end(shapes)
+            return prepared
+        binding = self._signature.bind(shapes)
+        outputs = zip(binding.output_bounds, self._signature.outputs, strict=True)
+        output_bytes = [math.prod(shape) * info.dtype.itemsize for shape, info in outputs]
+        steps = () if binding.decided else walk(self._plan.programs[binding.profile].steps)
+        reads_sizes = any(isinstance(step, ReadSize) for step in steps)
+        prepared = self._prepared[shapes] = Prepared(binding, output_bytes, reads_sizes)
+        if len(self._prepared) > CACHED_SHAPES:
+            self._prepared.popitem(last=False)
+        return prepared
+
+    def execute(
+        self,
+        prepared: Prepared,
+        addresses: list[int],
+        stream: int,
+        word: StatusWord | None,
+        directly: bool = False,
+    ) -> Sequence[Dimensions]:
+        """Give the outputs' shapes. `addresses` are those of the inputs and outputs, and are kept."""
+        if word is not None:
+            addresses.append(word.address)
+        binding = prepared.binding
+        if prepared.known is not None and self.times is None:
+            for replay in prepared.known:
+                replay.launch(addresses, stream, directly)
+            return binding.output_bounds
+
+        def read(buffer: Buffer) -> int:
+            place, offset = self._locate(buffer)
+            value = self._read_size(offset if place is None else addresses[place] + offset, stream)
+            if word is not None:
+                word.check()  # after a fault, the size may mean nothing
+            return value
+
+        sizes = dict(binding.sizes)
+        for run in follow(self._schedules[binding.profile], sizes, read):
+            if run not in prepared.replays:
+                prepared.replays[run] = Replay(run, sizes, self._kernels, self._locate)
+            replay = prepared.replays[run]
+            replay.resize(sizes)
+            if self.times is None:
+                replay.launch(addresses, stream, directly)
+            else:
+                replay.point_at(addresses)
+                times = zip(replay.active.values(), time_calls(self._gpu, list(replay.active), stream), strict=True)
+                self.times += [(binding.profile, launch, ms) for launch, ms in times]
+        if binding.decided:
+            prepared.known = list(prepared.replays.values())
+        return [tuple(evaluate(s, sizes) for s in spec.shape) for spec in self._plan.programs[binding.profile].outputs]
+
+    def close(self) -> None:
+        self._prepared.clear()
+        for memory in filter(None, (self._arena, self._counters, self._size)):
+            memory.close()
+
+    def _locate(self, buffer: Buffer) -> tuple[int | None, int]:
+        inputs, outputs = len(self._signature.inputs), len(self._signature.outputs)
+        places = {"input": buffer.number, "output": inputs + buffer.number, "status": inputs + outputs}
+        if buffer.space in places:
+            return places[buffer.space], buffer.offset
+        if buffer.space == "weight":
+            return None, self._weight_addresses[buffer.number] + buffer.offset
+        return None, (self._arena if buffer.space == "arena" else self._counters).address + buffer.offset
+
+    def _read_size(self, address: int, stream: int) -> int:
+        if self._size is None:
+            self._size = PinnedMemory(self._gpu, _SIZE_BYTES)
+        call(cu.cuMemcpyDtoHAsync, self._size.address, address, _SIZE_BYTES, stream)
+        call(cu.cuStreamSynchronize, stream)
+        return int(self._size.array.view(np.int64)[0])

@@ -1,0 +1,116 @@
+"""Paired buffers, pinned on the host and on the GPU, through which NumPy arrays travel."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.plan.signature import Dimensions, TensorInfo
+from tensorkiln.runtime.backend import Outputs
+from tensorkiln.runtime.cuda.driver import call, cu
+from tensorkiln.runtime.cuda.gpu import Gpu
+from tensorkiln.runtime.cuda.memory import DeviceMemory, PinnedMemory
+from tensorkiln.runtime.cuda.timeline import Completion
+
+# One core copies far slower than the bus, so a large array is pinned in pieces, each sent as soon as it is ready.
+PIECE_BYTES = 2 << 20
+_copiers = ThreadPoolExecutor(4, "tensorkiln-copy")
+
+
+class BufferPair:
+    """One tensor's buffers. Each is made when first needed, and grows only when it must."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._device: DeviceMemory | None = None
+        self._host: PinnedMemory | None = None
+
+    def device_address(self, nbytes: int) -> int:
+        if self._device is None or self._device.nbytes < nbytes:
+            self._device = None  # free the old one first
+            self._device = DeviceMemory(self._gpu, _with_slack(nbytes))
+        return self._device.address
+
+    def upload(self, array: np.ndarray, stream: int) -> int:
+        """Queue a copy of `array`, and give its address on the GPU. The last upload must have ended."""
+        address, host = self.device_address(array.nbytes), self._pinned(array.nbytes)
+        pinned = _typed(host, array.dtype, array.shape)
+        if array.nbytes <= 2 * PIECE_BYTES or not array.flags.c_contiguous:
+            pinned[...] = array
+            if array.nbytes:
+                call(cu.cuMemcpyHtoDAsync, address, host.address, array.nbytes, stream)
+            return address
+        source = array.reshape(-1).view(np.uint8)
+
+        def pin(start: int) -> tuple[int, int]:
+            piece = source[start : start + PIECE_BYTES]
+            host.array[start : start + piece.size] = piece
+            return start, piece.size
+
+        for start, nbytes in _copiers.map(pin, range(0, source.size, PIECE_BYTES)):
+            call(cu.cuMemcpyHtoDAsync, address + start, host.address + start, nbytes, stream)
+        return address
+
+    def realign(self, source: int, nbytes: int, stream: int) -> int:
+        """Queue a copy of GPU memory, and give its address."""
+        address = self.device_address(nbytes)
+        if nbytes:
+            call(cu.cuMemcpyDtoDAsync, address, source, nbytes, stream)
+        return address
+
+    def download(self, info: TensorInfo, shape: Dimensions, stream: int) -> tuple[np.ndarray, PinnedMemory]:
+        """Queue a copy to the host. Gives a view of where it will be, and the memory behind that view."""
+        nbytes = math.prod(shape) * info.dtype.itemsize
+        host = self._pinned(nbytes)
+        if nbytes:
+            call(cu.cuMemcpyDtoHAsync, host.address, self.device_address(nbytes), nbytes, stream)
+        return _typed(host, info.dtype, shape), host
+
+    def _pinned(self, nbytes: int) -> PinnedMemory:
+        if self._host is None or self._host.array.size < nbytes:
+            self._host = None
+            self._host = PinnedMemory(self._gpu, _with_slack(nbytes))
+        return self._host
+
+
+class Download:
+    """Outputs on their way to the host."""
+
+    def __init__(
+        self, pinned: dict[str, tuple[np.ndarray, PinnedMemory]], out: Sequence[Any] | None, completion: Completion
+    ) -> None:
+        self._pinned = pinned
+        self._out = out
+        self._completion = completion
+        self._outputs: Outputs = {}
+        self._lock = threading.Lock()
+
+    def collect(self) -> None:
+        """Wait, and move the outputs out of the pinned buffers, which the next run needs."""
+        with self._lock:
+            if not self._pinned:
+                return
+            self._completion.settle()
+            for place, (name, (array, _)) in enumerate(self._pinned.items()):
+                self._outputs[name] = np.empty_like(array) if self._out is None else self._out[place]
+                self._outputs[name][...] = array
+            self._pinned = {}
+
+    def result(self) -> Outputs:
+        self.collect()
+        self._completion.wait()
+        return self._outputs
+
+
+def _typed(host: PinnedMemory, dtype: np.dtype, shape: Dimensions) -> np.ndarray:
+    return np.ndarray(shape, dtype, host.array)
+
+
+def _with_slack(nbytes: int) -> int:
+    """Up to an eighth more, so that a size which creeps upwards seldom costs an allocation."""
+    return nbytes + -nbytes % (1 << max(nbytes.bit_length() - 4, 0))
