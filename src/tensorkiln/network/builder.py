@@ -37,7 +37,7 @@ class Builder:
         """Add a copy of `array`, in its own type."""
         name = self._claim(name) if name else self._tensor_names.fresh("constant")
         tensor = ir.tensor(np.array(array, order="C"), name=name)
-        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
         self.model.graph.register_initializer(value)
         return Tensor(self, value)
 
@@ -84,8 +84,10 @@ class Builder:
             self.model.opset_imports.setdefault(domain, 1)
 
         def value_of(place: int, operand: Operand | None) -> ir.Value | None:
-            if operand is None or isinstance(operand, Tensor):
-                return operand and self._own(operand)
+            if operand is None:
+                return None
+            if isinstance(operand, Tensor):
+                return self._own(operand)
             return self.constant(schemas.constant_for(schema, place, operands) if schema else np.asarray(operand)).value
 
         values = [value_of(*entry) for entry in enumerate(operands)]

@@ -43,8 +43,8 @@ def foreign_kind(data: bytes) -> str | None:
     if not head:
         return "empty"
     if head[8:10] == b'{"':
-        if b"tensorkiln" in head.lower():
-            return "a TensorKiln engine; open it with tk.load"
+        if b"tensorkiln-engine" in head:
+            return "a TensorKiln engine already; load it, or give the model that it was built from"
         return "a safetensors file, which holds weights but no graph"
     if head[4:8] == b"TFL3":
         return "a TensorFlow Lite model; convert it with tf2onnx"

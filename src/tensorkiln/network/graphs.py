@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
 from tensorkiln.errors import ModelError
 
@@ -78,6 +79,11 @@ def _producers(values: Iterable[ir.Value]) -> list[ir.Node]:
     return [node for value in values if (node := value.producer()) is not None]
 
 
+def infer_shapes(model: ir.Model) -> None:
+    """Record the types and shapes that ONNX can work out."""
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
 def forget_shapes(nodes: Iterable[ir.Node]) -> None:
     """Drop the recorded shapes of all that follows from `nodes`."""
     for node in _reachable(nodes, ir.Node.successors):
@@ -108,7 +114,7 @@ def normalize(model: ir.Model) -> None:
             graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
     _name_nodes(model)
     for graph in all_graphs(model):
-        _check_sources(graph)
+        _check(graph)
     _sort(model.graph)
 
 
@@ -131,12 +137,15 @@ def _name_nodes(model: ir.Model) -> None:
         seen.add(node.name)
 
 
-def _check_sources(graph: ir.Graph) -> None:
-    def is_missing(value: ir.Value | None) -> bool:
-        return value is not None and not (value.producer() or value.is_graph_input() or value.is_initializer())
+def _check(graph: ir.Graph) -> None:
+    def is_missing(value: ir.Value) -> bool:
+        return not (value.producer() or value.is_graph_input() or value.is_initializer())
 
     for node in graph:
-        for value in filter(is_missing, node.inputs):
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.UNDEFINED:
+                raise ModelError(f"Attribute '{attribute.name}' of node '{node.name}' has no type.")
+        for value in filter(is_missing, filter(None, node.inputs)):
             raise ModelError(f"Node '{node.name}' reads '{value.name}', which no node, input or weight provides.")
     for value in filter(is_missing, graph.outputs):
         raise ModelError(f"No node, input or weight provides the output '{value.name}'.")

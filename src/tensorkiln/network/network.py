@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.network import graphs, onnx_file
@@ -21,10 +20,12 @@ IR_VERSION = 10
 
 
 class Network(Layers):
-    """An ONNX graph with its weights: empty, or from a path, bytes or a model object, which stays as it is."""
+    """An ONNX graph with its weights: empty in `opset`, or from a path, bytes or an object, which stays as it is."""
 
-    def __init__(self, source: PathLike | Bytes | onnx.ModelProto | ir.Model | Network | None = None) -> None:
-        super().__init__(_as_model(source))
+    def __init__(
+        self, source: PathLike | Bytes | onnx.ModelProto | ir.Model | Network | None = None, *, opset: int = OPSET
+    ) -> None:
+        super().__init__(_empty_model(opset) if source is None else _as_model(source))
         self._has_types = source is None
 
     @property
@@ -39,7 +40,7 @@ class Network(Layers):
         """An input, a weight or any node's output."""
         if not self._has_types:
             graphs.normalize(self.model)
-            ShapeInferencePass(check_type=False, strict_mode=False)(self.model)
+            graphs.infer_shapes(self.model)
             self._has_types = True
         values = {value.name: value for value in graphs.values_of(self.model.graph)}
         if name not in values:
@@ -116,10 +117,12 @@ def finished(model: ir.Model) -> ir.Model:
     return model
 
 
+def _empty_model(opset: int) -> ir.Model:
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="network")
+    return ir.Model(graph, ir_version=IR_VERSION, producer_name="tensorkiln")
+
+
 def _as_model(source: object) -> ir.Model:
-    if source is None:
-        graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="network")
-        return ir.Model(graph, ir_version=IR_VERSION, producer_name="tensorkiln")
     if isinstance(source, str | os.PathLike):
         return onnx_file.parse(read_file(source), Path(source))
     if isinstance(source, Bytes):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import xxhash
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from tensorkiln.errors import ModelError
 from tensorkiln.network.files import PROTOBUF_LIMIT, foreign_kind
@@ -19,6 +20,7 @@ from tensorkiln.network.weights import WeightReader, replace_tensors
 
 # Leaves room in the file for the graph itself.
 INLINE_WEIGHTS_LIMIT = PROTOBUF_LIMIT - 2**27
+_TENSOR_TEXT = [onnx.TensorProto.DESCRIPTOR.fields_by_name[name] for name in ("name", "external_data")]
 
 
 def parse(data: bytes, path: Path | None) -> ir.Model:
@@ -30,7 +32,27 @@ def parse(data: bytes, path: Path | None) -> ir.Model:
     if not (proto.HasField("graph") and proto.opset_import):
         source = f"'{path}'" if path else "the data given"
         raise ModelError(f"Expected an ONNX model, but {source} ({len(data):,} bytes) is {_diagnose(data, path)}.")
+    _escape_invalid_text(proto)
     return from_proto(proto, path)
+
+
+def _escape_invalid_text(message: Any) -> None:
+    """Protobuf gives text that is not UTF-8 as bytes, which it then refuses to write."""
+
+    def escaped(text: str | bytes) -> str:
+        return text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
+
+    # Listing a tensor's fields would copy its data.
+    is_tensor = isinstance(message, onnx.TensorProto)
+    fields = [(each, getattr(message, each.name)) for each in _TENSOR_TEXT] if is_tensor else message.ListFields()
+    for field, value in fields:
+        if field.type == field.TYPE_MESSAGE:
+            for inner in [value] if isinstance(value, Message) else value:
+                _escape_invalid_text(inner)
+        elif field.type == field.TYPE_STRING and isinstance(value, bytes):
+            setattr(message, field.name, escaped(value))
+        elif field.type == field.TYPE_STRING and not isinstance(value, str):
+            value[:] = [escaped(text) for text in value]
 
 
 def _diagnose(data: bytes, path: Path | None) -> str:

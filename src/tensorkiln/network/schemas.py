@@ -35,7 +35,7 @@ def split_arguments(
     input_names = [formal.name for formal in schema.inputs]
     for keyword, argument in keywords.items():
         if keyword in schema.attributes:
-            kind = ir.AttributeType(int(schema.attributes[keyword].type))
+            kind = ir.AttributeType(schema.attributes[keyword].type.value)
             attributes.append(make_attribute(keyword, argument, kind))
         elif keyword in input_names[len(positional) :]:
             place = input_names.index(keyword)
@@ -64,6 +64,10 @@ def make_attribute(name: str, value: Any, kind: ir.AttributeType | None = None) 
 def constant_for(schema: OpSchema, place: int, inputs: Sequence[Any]) -> np.ndarray:
     """The input at `place`, a number or an array, in the type that the operator needs there."""
     array = np.asarray(inputs[place])
+    if array.dtype.kind in "OSU":
+        raise ModelError(
+            f"Input {place} of {schema.name} must be a tensor, a number or an array, not {inputs[place]!r}."
+        )
     wanted = _needed_type(schema, place, inputs, array)
     converted = array.astype(wanted, copy=False)
     if wanted.kind in "iub" and not np.array_equal(converted, array):
@@ -83,8 +87,8 @@ def _needed_type(schema: OpSchema, place: int, inputs: Sequence[Any], array: np.
             return dtype
     # float64 is rarely meant: it is just what Python and NumPy start with.
     own = [] if array.dtype == np.float64 else [array.dtype]
-    integers = [np.dtype(np.int64), np.dtype(np.int32)]
-    floats = [*(dtype for dtype in tensor_types.values() if dtype.kind == "f"), np.dtype(np.float32)]
+    integers: list[np.dtype] = [np.dtype(np.int64), np.dtype(np.int32)]
+    floats: list[np.dtype] = [*(dtype for dtype in tensor_types.values() if dtype.kind == "f"), np.dtype(np.float32)]
     for dtype in own + (integers + floats if array.dtype.kind in "iu" else floats + integers):
         if f"tensor({ir.DataType.from_numpy(dtype).name.lower()})" in formal(place).types:
             return dtype

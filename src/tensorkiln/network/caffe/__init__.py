@@ -1,0 +1,1 @@
+"""Read Caffe models as networks of standard ONNX operators."""
