@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_LIMIT_GB = 10
 _ENGINE_NAME = re.compile(r"[0-9a-f]{32}\.engine")
+_LEFTOVER_NAME = re.compile(r"[0-9a-f]{32}\.lock|\.tensorkiln-\w+\.tmp")
 _LEFTOVER_SECONDS = 24 * 3600
 
 
@@ -112,7 +113,7 @@ class Cache:
     def _leftovers(self) -> list[Path]:
         """Old locks, and the temporary files of processes that were killed."""
         old = (entry.path for entry in self._files() if entry.last_used < time.time() - _LEFTOVER_SECONDS)
-        return [path for path in old if re.search("[0-9a-f]{32}", path.name) and path.suffix in (".lock", ".tmp")]
+        return [path for path in old if _LEFTOVER_NAME.fullmatch(path.name)]
 
     def _trim(self) -> None:
         kept = 0

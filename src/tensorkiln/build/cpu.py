@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from tensorkiln.build.profiles import element_type
 from tensorkiln.network import graphs, onnx_file
@@ -27,8 +26,9 @@ def cpu_engine(
     model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], precision: str | None, metadata: dict[str, Any]
 ) -> Engine:
     specs = [(inputs, _output_specs(model, inputs)) for inputs in profiles]
-    # With one profile, ONNX Runtime can fold what follows from its fixed sizes.
-    model = _with_inputs(model, profiles[0]) if len(profiles) == 1 else model.clone()
+    # ONNX Runtime folds what follows from fixed sizes, but it also checks them against branches that never run.
+    can_fix_sizes = len(profiles) == 1 and not any(True for _ in model.graph.subgraphs())
+    model = _with_inputs(model, profiles[0]) if can_fix_sizes else model.clone()
     # New onnx releases stamp every model with an IR version that ONNX Runtime may not know yet.
     model.ir_version = min(model.ir_version, _IR_VERSION)
     external = _move_weights_out(model) if onnx_file.needs_external_weights(model) else {}
@@ -46,7 +46,7 @@ def _with_inputs(model: ir.Model, inputs: Sequence[TensorSpec]) -> ir.Model:
 
 def _output_specs(model: ir.Model, inputs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
     inferred = _with_inputs(model, inputs)
-    ShapeInferencePass(check_type=False, strict_mode=False)(inferred)
+    graphs.infer_shapes(inferred)
     known: dict[object, sizes.Size] = {}
     for value, spec in zip(model.graph.inputs, inputs, strict=True):
         known |= {str(size): size for size in spec.shape if not isinstance(size, int)}

@@ -39,7 +39,7 @@ ProfileBounds = dict[str, Bounds | list[Bounds]]
 
 
 def read_shapes(shapes: Shapes | None) -> list[ProfileBounds]:
-    profiles = list(shapes) if isinstance(shapes, list | tuple) else [{} if shapes is None else shapes]
+    profiles: list[Any] = list(shapes) if isinstance(shapes, list | tuple) else [{} if shapes is None else shapes]
     if not profiles or not all(isinstance(profile, Mapping) for profile in profiles):
         raise InputError(
             f"Expected shapes as a dict by input or dimension name, or a list of such dicts, but got {shapes!r}."
