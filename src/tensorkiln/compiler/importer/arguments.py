@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.compiler.graph import constants, ops
+from tensorkiln.compiler.graph import constants, dtypes, ops
 from tensorkiln.compiler.graph.tensor import Tensor
+from tensorkiln.compiler.importer import host
 from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
@@ -20,24 +21,51 @@ Listed = Tensor | Sequence[Any]
 
 
 def known_values(x: Listed) -> list[Any] | None:
-    """The elements, which may be open sizes. None if they depend on data."""
+    """The elements, which may be open sizes. None if the host has no formula for one of them."""
+    values = _elements(x)
+    return None if values is None or any(map(_is_unknown, values)) else values
+
+
+def partly_known_values(x: Tensor) -> list[Any]:
+    """The elements of a short tensor, with None for each that the host has no formula for."""
+    values = _elements(x) or [None] * fixed(x.size, "the length")
+    return [None if _is_unknown(value) else value for value in values]
+
+
+def _elements(x: Listed) -> list[Any] | None:
     if not isinstance(x, Tensor):
         return list(x)
-    value = ops.host_value(constants.computed(x))
-    if value is None:
-        return [] if x.size == 0 else None
-    return value.reshape(-1).tolist()
+    if (value := ops.host_value(constants.computed(x))) is not None:
+        return value.reshape(-1).tolist()
+    return host.elements(x) if ops.static(x.shape) is not None and sizes.highest(x.size) <= host.MOST_ELEMENTS else None
+
+
+def _is_unknown(element: Any) -> bool:
+    return element is None or isinstance(element, host.Tabulated)
 
 
 def size_list(x: Listed, what: str, bounds: Sequence[tuple[int, int]] | None = None) -> list[Size]:
     """The elements as sizes. With a (low, high) for each, they may depend on data: the host then waits for them."""
-    if (values := known_values(x)) is not None:
-        return [sizes.as_size(value) for value in values]
-    if bounds is None:
+    values = _elements(ops.cast(x, dtypes.INT64) if isinstance(x, Tensor) else x)
+    if values is None or (bounds is None and None in values):
         raise _depends_on_data(what)
-    assert isinstance(x, Tensor)
-    flat = ops.reshape(x, [len(bounds)])
-    return [ops.read_size(ops.narrow(flat, 0, at, 1), low, high, what) for at, (low, high) in enumerate(bounds)]
+
+    def as_size(place: int, value: Any) -> Size:
+        if not _is_unknown(value):
+            return sizes.as_size(value)
+        assert isinstance(x, Tensor)
+        low, high = bounds[place] if bounds and value is None else (value.cases.min(), value.cases.max())
+        return ops.read_size(ops.narrow(ops.reshape(x, [x.size]), 0, place, 1), int(low), int(high), what)
+
+    return [as_size(place, value) for place, value in enumerate(values)]
+
+
+def require_at_least(size: Size, least: int, what: str) -> Size:
+    """`size`, with bounds that say so. What can't be settled now is checked at run time."""
+    if sizes.highest(size) < least:
+        raise ModelError(f"{what} must be at least {least}, but is {size}")
+    ops.require_equal(size, sizes.maximum(size, least), f"{what} and the larger of it and {least}")
+    return sizes.maximum(size, least)
 
 
 def numbers(x: Listed, what: str) -> list[Any]:
@@ -109,3 +137,10 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 def full(shape: Sequence[Size], value: Any, dtype: Any) -> Tensor:
     return ops.broadcast_to(ops.constant(value, dtype), shape)
+
+
+def divided(x: Tensor, count: Size | Tensor) -> Tensor:
+    """x / count, for a size or an integer tensor. 16-bit floats can't hold every count, so it never becomes one."""
+    count = count if isinstance(count, Tensor) else ops.constant(count)
+    exact = x.dtype if constants.computed(count).value is not None else dtypes.computed_as(x.dtype)
+    return ops.cast(ops.cast(x, exact) / ops.cast(count, exact, rounding=False), x.dtype)

@@ -46,6 +46,9 @@ def standard_body(node: ir.Node, opset: int, inputs: Sequence[Any], attributes: 
     if not data:
         raise ModelError("ONNX gives no definition for these inputs and attributes")
     body = onnx.FunctionProto.FromString(data)
+    # A body lists optional outputs that it never makes. As inputs that nobody gives, they come out as None.
+    made = {name for each in body.node for name in each.output}
+    body.input.extend(name for name in body.output if name not in made)
     del body.attribute[:]
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
     for name in attributes.keys() - schema.attributes.keys():

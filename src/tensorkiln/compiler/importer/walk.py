@@ -161,8 +161,6 @@ class _Frame:
             raise ModelError(f"functions or subgraphs are nested more than {DEEPEST_NESTING} deep")
         self.values.update(zip(graph.inputs, inputs, strict=True))
         replace(self, depth=self.depth + 1).run(graph)
-        if self.is_standard_body:  # these list optional outputs that they never make
-            return [self.values.get(value) for value in graph.outputs]
         return [self.lookup(value) for value in graph.outputs]
 
 

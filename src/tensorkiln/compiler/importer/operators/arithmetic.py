@@ -13,7 +13,8 @@ from tensorkiln.compiler.importer.registry import operator
 _MULTIPLIED_POWERS = 8
 
 
-def _unary(function: str, x: Tensor) -> Tensor:
+def of_reals(function: str, x: Tensor) -> Tensor:
+    """A function that exists for floats only. Integers go through doubles, and are cut toward zero."""
     if dtypes.is_float(x.dtype):
         return ops.apply(function, x)
     return ops.cast(ops.apply(function, ops.cast(x, dtypes.FLOAT64)), x.dtype)
@@ -24,10 +25,10 @@ def _binary(function: str, a: Tensor, b: Tensor) -> Tensor:
 
 
 for _name in ("Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Sigmoid"):
-    operator(_name)(partial(_unary, _name.lower()))
+    operator(_name)(partial(of_reals, _name.lower()))
 for _name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh"):
-    operator(_name)(partial(_unary, _name.lower()))
-    operator(f"A{_name.lower()}")(partial(_unary, f"a{_name.lower()}"))
+    operator(_name)(partial(of_reals, _name.lower()))
+    operator(f"A{_name.lower()}")(partial(of_reals, f"a{_name.lower()}"))
 for _name in ("Add", "Sub", "Mul", "Div", "Less", "Equal"):
     operator(_name)(partial(_binary, _name.lower()))
 for _name in ("And", "Or", "Xor"):

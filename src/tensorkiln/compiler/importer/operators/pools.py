@@ -1,0 +1,123 @@
+"""Pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln.compiler.graph import dtypes, indexing, ops
+from tensorkiln.compiler.graph.tensor import Tensor
+from tensorkiln.compiler.importer.arguments import (
+    choice,
+    divided,
+)
+from tensorkiln.compiler.importer.operators.arithmetic import absolute, is_nan, power
+from tensorkiln.compiler.importer.operators.reductions import mean
+from tensorkiln.compiler.importer.registry import Site, operator
+from tensorkiln.compiler.importer.windows import Ints, Windows, place_windows
+from tensorkiln.plan import sizes
+from tensorkiln.plan.sizes import Shape
+
+
+def _pooled(function: str, x: Tensor, windows: Windows, fill: float) -> Tensor:
+    if windows.taps == x.shape[2:] and set(windows.space) == set(windows.dilations) == {1} and not any(windows.before):
+        return ops.reduce(function, x, range(2, x.rank))
+    return _over_taps(function, windows.over(x, fill), x.rank)
+
+
+def _over_taps(function: str, patches: Tensor, rank: int) -> Tensor:
+    return ops.reshape(ops.reduce(function, patches, range(rank, patches.rank), window=True), patches.shape[:rank])
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+    node: Site,
+) -> list[Tensor]:
+    windows = place_windows(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    least = dtypes.limits(x.dtype)[0]
+    y = _pooled("max", x, windows, least)
+    if not node.wants(1):
+        return [y]
+    patches, beyond = windows.over(x, least), sizes.highest(x.size)
+    is_best = (patches >= ops.reshape(y, (*y.shape, *[1] * len(kernel_shape)))) | is_nan(patches)
+    places = windows.over(ops.iota(x.shape, indexing.flatten(ops.axes(x.shape), x.shape)), beyond)
+    first = _over_taps("min", ops.apply("where", is_best, places, beyond), x.rank)
+    return [y, _column_major(first, x.shape[2:]) if choice("storage_order", storage_order, (0, 1)) else first]
+
+
+def _column_major(place: Tensor, space: Shape) -> Tensor:
+    """Flat positions, with the spatial axes in reverse order."""
+    result = place / sizes.product(space)
+    for extent in reversed(space):
+        result, place = result * extent + ops.apply("rem", place, extent), place / extent
+    return result
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = place_windows(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    counts = []
+    for axis, at in enumerate(ops.axes(windows.space)):
+        start, end, gap = at * windows.strides[axis] - windows.before[axis], x.shape[axis + 2], windows.dilations[axis]
+        if count_include_pad and not ceil_mode:
+            counts.append(windows.taps[axis])
+            continue
+        if count_include_pad:  # but not what hangs over the padding
+            start, end = start + windows.before[axis], end + windows.before[axis] + windows.after[axis]
+        skipped = sizes.ceil_div(sizes.maximum(-start, 0), gap)
+        counts.append(sizes.minimum(sizes.ceil_div(end - start, gap), windows.taps[axis]) - skipped)
+    count = sizes.product(counts)
+    return divided(_pooled("add", x, windows, 0), count if isinstance(count, int) else ops.iota(windows.space, count))
+
+
+def _lp_norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
+    return power(total(power(absolute(x), ops.constant(p, x.dtype))), ops.constant(1 / p, x.dtype))
+
+
+@operator("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = place_windows(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return _lp_norm(x, p, lambda powers: _pooled("add", powers, windows, 0))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return mean(x, range(2, x.rank))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return ops.reduce("max", x, range(2, x.rank))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return _lp_norm(x, p, lambda powers: ops.reduce("add", powers, range(2, x.rank)))
