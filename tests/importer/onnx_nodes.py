@@ -24,8 +24,15 @@ from tensorkiln import backend
 from tensorkiln.compiler.graph.constants import computed
 from tensorkiln.compiler.importer import import_model
 from tensorkiln.runtime.workers import shared_pool
+from tests.support import reference
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+# ONNX's releases 1.23 and 1.24 expect different values for these. We must give ONNX Runtime's.
+DISPUTED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 TRAINING_DOMAIN = "ai.onnx.preview.training"
 
 
@@ -73,7 +80,7 @@ def folded(model, inputs):
 
 
 def run_case(name, device, deadline=float("inf")):
-    """A record whose "outcome" is passed, refused, wrong, crashed or skipped. The device "fold" is the host alone."""
+    """A record whose "outcome" is passed, refused, disputed, wrong, crashed or skipped. "fold" is the host alone."""
     case, started = all_cases()[name], time.time()
     outcome, message = "passed", ""
     try:
@@ -85,7 +92,7 @@ def run_case(name, device, deadline=float("inf")):
             else:
                 actual = backend.run_model(case.model, inputs, device, effort=0, cache_dir=None)
             if message := difference(case, actual, expected):
-                outcome = "wrong"
+                outcome = "disputed" if name in DISPUTED and agrees_with_runtime(case, inputs, actual) else "wrong"
                 break
     except NotFoldedError:
         outcome = "skipped"
@@ -110,6 +117,11 @@ def difference(case, actual, expected):
     except AssertionError as error:
         return " ".join(str(error).split())
     return ""
+
+
+def agrees_with_runtime(case, inputs, actual):
+    feeds = {value.name: array for value, array in zip(case.model.graph.input, inputs, strict=True)}
+    return not difference(case, actual, reference(case.model, feeds).values())
 
 
 def run_all(names, device, jobs, seconds):

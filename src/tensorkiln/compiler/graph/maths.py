@@ -163,6 +163,19 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str
     if function and x.dtype.itemsize < 4 and not dtypes.is_float(x.dtype):  # atomics are 32 bits wide at least
         return cast(scatter(cast(x, dtypes.INT32), indices, cast(updates, dtypes.INT32), function), x.dtype)
     (updates, *indices), shape = views.aligned([updates, *indices])
+    target, new, *places = (host_value(constants.computed(tensor)) for tensor in (x, updates, *indices))
+    if (
+        target is not None
+        and new is not None
+        and not function
+        and all(at is not None and at.dtype != object for at in places)
+    ):
+        result = target.astype(max(target.dtype, new.dtype, key=lambda dtype: (dtype.hasobject, dtype.itemsize)))
+        try:
+            result[tuple(np.broadcast_arrays(*places, new)[:-1])] = new  # type: ignore[arg-type]
+        except IndexError as error:
+            raise ModelError(str(error)) from None
+        return constant(result, x.dtype)
     return Tensor(
         Scatter(function, _index_fault(x)), (x, views.broadcast_to(updates, shape), *indices), x.shape, x.dtype
     )

@@ -37,9 +37,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
-        raise ModelError("A and B must be matrices")
-    y = matmul(ops.transpose(a, (1, 0)) if transA else a, ops.transpose(b, (1, 0)) if transB else b)
+    if b.rank != 2:
+        raise ModelError("B must be a matrix")
+    y = matmul(ops.move_axis(a, -1, -2) if transA and a.rank > 1 else a, ops.transpose(b, (1, 0)) if transB else b)
     exact = y.dtype if dtypes.is_float(y.dtype) or alpha % 1 == beta % 1 == 0 else dtypes.FLOAT64
     y = _scaled(ops.cast(y, exact), alpha)
     return ops.cast(y if c is None or beta == 0 else y + _scaled(ops.cast(c, exact), beta), a.dtype)

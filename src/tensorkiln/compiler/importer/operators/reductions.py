@@ -87,7 +87,11 @@ def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> list[int]:
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     shifted = x - ops.reduce("max", x, axes)
-    return shifted - ops.apply("log", ops.reduce("add", ops.apply("exp", shifted), axes))
+    # The peak's own 1 is kept out of the sum, where it would round away a near-certain class's small loss.
+    is_peak = shifted >= 0
+    others = ops.reduce("add", ops.apply("where", is_peak, 0, ops.apply("exp", shifted)), axes)
+    ties = ops.reduce("add", ops.cast(is_peak, x.dtype), axes) - 1
+    return shifted - ops.apply("log1p", others + ties)
 
 
 @operator("Softmax", "LogSoftmax")
