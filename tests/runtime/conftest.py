@@ -31,8 +31,9 @@ def _double_library(tmp_path_factory):
 
 
 @pytest.fixture
-def double(_double_library):
+def double(_double_library, monkeypatch):
     """The driver's double, with two sm_90 GPUs."""
+    monkeypatch.setattr("tensorkiln.runtime.cuda.discovery._started_at", None)
     driver = driver_double.Driver.current = driver_double.Driver(DOUBLE_KERNELS, plans.Twins)
     yield driver
     gc.collect()

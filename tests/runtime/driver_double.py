@@ -198,10 +198,10 @@ class Driver:
         put(result, address)
 
     def cuPointerGetAttribute(self, result, attribute, address):
-        try:
-            put(result, self.find(address, 1)[1] % 100, c_int)
-        except AssertionError:
-            raise Refusal(INVALID_VALUE) from None
+        assert low(attribute) == 3
+        if self.find(address, 1)[1] != self.contexts[-1]:
+            raise Refusal(INVALID_VALUE)
+        put(result, address)
 
     def cuMemsetD8(self, address, byte, nbytes):
         self.queue(0, lambda: self.view(address, "u1", nbytes).fill(byte & 0xFF))
@@ -227,7 +227,8 @@ class Driver:
         (self.captures[stream] if stream in self.captures else self.queues.setdefault(stream, deque())).append(work)
 
     def new_stream(self):
-        return self.create(ctypes.addressof(handle := c_uint64()), "stream") and handle.value
+        handle = c_uint64()
+        return self.create(ctypes.addressof(handle), "stream")
 
     def cuStreamCreate(self, stream, flags):
         assert low(flags) == 1

@@ -174,3 +174,8 @@ def test_torch_tensors_are_made_to_fit(on_double, monkeypatch):
         assert engine.run(ids)["y"].numpy().tolist() == [10, 20]
     with pytest.raises(tk.InputError, match="type int64, but has float32"):
         engine.run(TorchTensor(numbers(2)))
+
+
+@pytest.mark.slow
+def test_the_hand_written_kernels_compile():
+    assert all(kernel.cubin and kernel.hidden_parameters in (1, 2) for kernel in plans.compiled_kernels(90))

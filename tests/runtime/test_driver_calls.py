@@ -109,8 +109,8 @@ def test_contexts_of_the_caller_and_of_other_gpus(on_double, double):
     thread.start(), thread.join()
     assert results == [(12, [])]
     assert {context for _, _, context, _ in double.memory.values()} == {100, 201}
-    for kind in (InterfaceArray, DlpackArray):
-        with pytest.raises(tk.InputError, match="on GPU 1, but the engine is on GPU 0"):
+    for kind, message in ((InterfaceArray, "can't reach"), (DlpackArray, "on GPU 1, but the engine is on GPU 0")):
+        with pytest.raises(tk.InputError, match=message):
             first.run(kind(numbers(4), gpu=1))
 
 

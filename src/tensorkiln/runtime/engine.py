@@ -6,13 +6,13 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import EngineFileError
+from tensorkiln.errors import EngineFileError, InputError
 from tensorkiln.plan.cpu_plan import CpuPlan
 from tensorkiln.plan.describe import describe, device_kind
 from tensorkiln.plan.engine_file import write_engine
@@ -110,20 +110,22 @@ class Engine:
     def warmup(self) -> None:
         """Do now the set-up that the first run at each profile's opt shapes would pay for."""
         for profile in range(len(self.plan.programs)):
-            self.run(self.sample_inputs({info.name: info.ranges[profile].opt for info in self.inputs}))
+            inputs = self.sample_inputs({info.name: info.ranges[profile].opt for info in self.inputs})
+            with self._borrowed(inputs) as (session, values), suppress(InputError):  # the values may make no sense
+                session.run(values)
 
     def time_runs(
         self, inputs: Any = None, runs: int = 100, warmup: int = 10, seconds: float = 0.0
     ) -> dict[str, np.ndarray]:
         """Milliseconds of at least `runs` runs and `seconds`: "latency", "enqueue", "upload", "compute", "download"."""
-        with self._timing(inputs) as (session, values):
+        with self._borrowed(inputs) as (session, values):
             return measuring.time_runs(session, values, runs, warmup, seconds)
 
     def time_kernels(self, inputs: Any = None, runs: int = 20) -> list[dict[str, Any]]:
         """`inspect`'s entry for each launch that runs, with its median time as "ms"."""
         if isinstance(self.plan, CpuPlan):
             return []
-        with self._timing(inputs) as (session, values):
+        with self._borrowed(inputs) as (session, values):
             return measuring.time_kernels(session, self.plan, values, runs)
 
     def inspect(self) -> dict[str, Any]:
@@ -174,7 +176,7 @@ class Engine:
             return backend.session()
 
     @contextmanager
-    def _timing(self, inputs: Any) -> Iterator[tuple[Session, list[Any]]]:
+    def _borrowed(self, inputs: Any) -> Iterator[tuple[Session, list[Any]]]:
         values = self._signature.input_values(self.sample_inputs() if inputs is None else inputs)
         session = self._pool.borrow(self._new_session)
         try:

@@ -95,4 +95,4 @@ def array_at(address: int, dtype: np.dtype, shape: Dimensions) -> np.ndarray:
         return np.empty(shape, dtype)
     if not address:
         raise InputError(f"A tensor of shape {shape} has the address 0.")
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype).reshape(shape)
+    return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), dtype).reshape(shape)

@@ -22,11 +22,12 @@ View = tuple[int, Dimensions, int | None, Any]
 Reader = Callable[[Any, TensorInfo, int, int, bool], View | None]
 
 _INTERFACE_LEGACY_STREAM = 1
+# Asking for it fails where the current context has none. cuda-bindings 13.3 gives 0 for every pointer's GPU.
+_REACHABLE_ADDRESS = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
 _IMMUTABLE = ("jax", "jaxlib", "tensorkiln")
 
 
-@lru_cache(maxsize=64)
-def reader_for(kind: type) -> Reader:
+def _reader_for(kind: type) -> Reader:
     """The function that gives a `View` of such an array, or None where it is on the host."""
     if issubclass(kind, np.ndarray | np.generic):
         return lambda *_: None
@@ -35,6 +36,9 @@ def reader_for(kind: type) -> Reader:
         return _torch_reader(torch)
     # CuPy's interface tells its current stream, which DLPack would not.
     return _read_dlpack if hasattr(kind, "__dlpack_device__") and _library(kind) != "cupy" else _read_interface
+
+
+reader_for: Callable[[type], Reader] = lru_cache(maxsize=64)(_reader_for)
 
 
 def _torch_reader(torch: Any) -> Reader:
@@ -93,12 +97,8 @@ def _read_interface(array: Any, info: TensorInfo, gpu: int, own_stream: int, may
     dtype = getattr(array, "dtype", None)  # the type string can't say bfloat16
     dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
     _check_layout(info, dtype, shape, interface.get("strides"))
-    if 0 not in shape:
-        status, index = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
-        if status:
-            raise InputError(f"{info.name!r} has the address {address:#x}, which is not GPU memory ({status.name}).")
-        if index != gpu:
-            raise _wrong_gpu(info, index, gpu)
+    if 0 not in shape and cu.cuPointerGetAttribute(_REACHABLE_ADDRESS, address)[0]:
+        raise InputError(f"{info.name!r} is in memory that the engine's GPU, number {gpu}, can't reach.")
     stream = interface.get("stream")
     return address or 0, shape, LEGACY_STREAM if stream == _INTERFACE_LEGACY_STREAM else stream, array
 
