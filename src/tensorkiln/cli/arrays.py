@@ -73,8 +73,8 @@ def _read(path: Path, name: str) -> dict[str, np.ndarray]:
         raise tk.InputError(f"Expected a .npy or .npz file of numbers, but '{path}' is not one, or is cut.") from error
     if name and len(arrays) > 1:
         raise tk.InputError(f"Expected one array for '{name}', but '{path}' holds {', '.join(map(repr, arrays))}.")
-    if name or list(arrays) == ["arr_0"]:  # np.savez's name for an array that has none
-        return {name: array for array in arrays.values()}
+    if arrays and (name or list(arrays) == ["arr_0"]):  # np.savez's name for an array that has none
+        return {name: arrays.popitem()[1]}
     return arrays
 
 

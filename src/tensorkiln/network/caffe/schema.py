@@ -90,7 +90,8 @@ _MESSAGES = {
     "SaveOutput": "output_directory:string output_name_prefix:string output_format:string label_map_file:string "
     "name_size_file:string num_test_image:uint32",
     # Packed numbers are encoded as bytes are, and NumPy reads bytes without a Python object for each number.
-    "Blob": "num:int32@1 channels:int32@2 height:int32@3 width:int32@4 data:bytes*@5 shape:Shape@7 double_data:bytes*@8",
+    "Blob": "num:int32@1 channels:int32@2 height:int32@3 width:int32@4 data:bytes*@5 shape:Shape@7 "
+    "double_data:bytes*@8",
     "Weights": "layers:OldLayerWeights*@2 layer:LayerWeights*@100",
     "LayerWeights": "name:bytes@1 blobs:Blob*@7",
     "OldLayerWeights": "name:bytes@4 blobs:Blob*@6",
