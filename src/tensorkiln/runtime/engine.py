@@ -72,6 +72,8 @@ class Engine:
     ) -> Engine:
         """A `cpu` engine, given each profile's inputs and outputs, and the bytes of each file that the model names."""
         programs = tuple(Program(tuple(inputs), tuple(outputs), (), 0, 0) for inputs, outputs in profiles)
+        if precision in ("tf32", "fp16", "bf16"):
+            precision = "fp32"  # what ONNX Runtime computes them in
         files = external_data or {}
         weights = tuple(np.frombuffer(contents, np.uint8) for contents in files.values())
         return cls(CpuPlan(precision, programs, model, tuple(files), weights), "cpu", metadata)

@@ -18,7 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 from tensorkiln.plan.program import Kernel
-from tensorkiln.runtime.emulator import reductions
+from tensorkiln.runtime.emulator import reductions, shortcuts
 from tensorkiln.runtime.emulator.memory import AddressSpace, EmulationError
 from tensorkiln.runtime.sources import load_module
 
@@ -139,6 +139,7 @@ def _install() -> None:
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     # Triton 3.6 converts a one-element array to int, which NumPy no longer allows.
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    shortcuts.install()
     interpreter.ReduceOps.generic_reduce = reductions.reduce
     interpreter.ScanOps.generic_scan = reductions.scan
     replacements = {
