@@ -16,6 +16,7 @@ from tensorkiln.runtime.engine import Engine
 
 # After these, the sizes that a model declares are often just those that its exporter happened to see.
 _SIZED_BY_DATA = frozenset(["Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"])
+_RUN_AS_FP32 = ("tf32", "fp16", "bf16")
 _ANY_SIZE = 2**62
 _IR_VERSION = 10
 # ONNX Runtime needs shapes and axes inside the model.
@@ -29,11 +30,17 @@ def cpu_engine(
     # ONNX Runtime folds what follows from fixed sizes, but it also checks them against branches that never run.
     can_fix_sizes = len(profiles) == 1 and not any(True for _ in model.graph.subgraphs())
     model = _with_inputs(model, profiles[0]) if can_fix_sizes else model.clone()
+    data, external = serialized(model)
+    runs_in = "fp32" if precision is None or precision in _RUN_AS_FP32 else precision
+    return Engine.from_onnx(data, specs, precision=runs_in, external_data=external, metadata=metadata)
+
+
+def serialized(model: ir.Model) -> tuple[bytes, dict[str, bytes]]:
+    """The model as ONNX Runtime takes it, and the files of weights that don't fit in it. This changes `model`."""
     # New onnx releases stamp every model with an IR version that ONNX Runtime may not know yet.
     model.ir_version = min(model.ir_version, _IR_VERSION)
     external = _move_weights_out(model) if onnx_file.needs_external_weights(model) else {}
-    data = ir.to_proto(model).SerializeToString()
-    return Engine.from_onnx(data, specs, precision=precision or "fp32", external_data=external, metadata=metadata)
+    return ir.to_proto(model).SerializeToString(), external
 
 
 def _with_inputs(model: ir.Model, inputs: Sequence[TensorSpec]) -> ir.Model:
