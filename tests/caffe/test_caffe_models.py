@@ -5,12 +5,13 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import tensorkiln as tk
 from tests.caffe.models import detections, opencv_outputs
 from tests.conftest import ROOT
 from tests.support import reference, relative_error
+
+Image = pytest.importorskip("PIL.Image")
 
 MNIST_FILES = ("mnist.prototxt", "mnist.caffemodel", "mnist_mean.binaryproto")
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -16,7 +16,6 @@ from tensorkiln.runtime.engine import Engine
 
 # After these, the sizes that a model declares are often just those that its exporter happened to see.
 _SIZED_BY_DATA = frozenset(["Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"])
-_RUN_AS_FP32 = ("tf32", "fp16", "bf16")
 _ANY_SIZE = 2**62
 _IR_VERSION = 10
 # ONNX Runtime needs shapes and axes inside the model.
@@ -31,8 +30,7 @@ def cpu_engine(
     can_fix_sizes = len(profiles) == 1 and not any(True for _ in model.graph.subgraphs())
     model = _with_inputs(model, profiles[0]) if can_fix_sizes else model.clone()
     data, external = serialized(model)
-    runs_in = "fp32" if precision is None or precision in _RUN_AS_FP32 else precision
-    return Engine.from_onnx(data, specs, precision=runs_in, external_data=external, metadata=metadata)
+    return Engine.from_onnx(data, specs, precision=precision or "fp32", external_data=external, metadata=metadata)
 
 
 def serialized(model: ir.Model) -> tuple[bytes, dict[str, bytes]]:
