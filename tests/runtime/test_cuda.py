@@ -162,9 +162,13 @@ def test_low_level_pieces(on_cuda):
         total, step = DeviceMemory(gpu, 400), InterfaceArray(numbers(100))
         total.fill(0)
         call = KernelCall(LoadedKernel(gpu, kernel), (1,), [total.address, step.address, total.address, 100])
-        times = time_graph(Graph(gpu, [call] * 10), Stream(gpu), runs=3)
+        graph, stream = Graph(gpu, [call] * 10), Stream(gpu)
+        times = time_graph(graph, stream, runs=3)
+        graph.close()
+        call.launch(stream.handle)
+        stream.synchronize()
     assert len(times) == 3 and min(times) > 0
-    assert_array_equal(total.download().view(np.float32), step.numpy() * 40)
+    assert_array_equal(total.download().view(np.float32), step.numpy() * 41)
 
 
 def test_torch_tensors_are_made_to_fit(on_double, monkeypatch):

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -151,3 +152,33 @@ def test_no_gpu_is_told_from_an_unusable_one(double, monkeypatch, tmp_path):
     refused(None, "has an NVIDIA GPU, but")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.resolve_device(None) == "cpu"
+
+
+def test_short_of_memory_idle_outputs_go_and_threads_share(on_double, double):
+    engine, small, large = on_double(plans.diamond()), *(InterfaceArray(numbers(n), stream=1) for n in (700, 800))
+    engine.run(small)
+    double.free_bytes = 1000
+    assert_array_equal(engine.run(large)["y"], large.numpy() * 6)
+    with pytest.raises(tk.OutOfMemoryError, match="pinned"):
+        double.free_bytes = 4096
+        engine.run(numbers(1024))
+    session = engine._pool.borrow(None)
+    threading.Timer(0.05, engine._pool.give_back, [session]).start()
+    assert_array_equal(engine.run(large)["y"], large.numpy() * 6)
+
+
+@pytest.mark.parametrize(
+    "function", ["cuGraphLaunch", "cuGraphExecKernelNodeSetParams", "cuEventRecord", "cuEventQuery"]
+)
+def test_failures_on_the_fast_path_are_raised(on_double, double, function):
+    context, x = on_double(plans.diamond()).context(), InterfaceArray(numbers(8), stream=1)
+    context.run(numbers(8))
+
+    def fail(_):
+        raise driver_double.Refusal(700)
+
+    setattr(double, function, types.MethodType(fail, double))
+    with pytest.raises(tk.DeviceError, match=f"{function} failed with CUDA_ERROR_ILLEGAL_ADDRESS"):
+        context.submit(x).done()
+    delattr(double, function)
+    assert_array_equal(context.run(x)["y"], x.numpy() * 6)
