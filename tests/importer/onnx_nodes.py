@@ -27,12 +27,16 @@ from tensorkiln.runtime.workers import shared_pool
 from tests.support import reference
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-# ONNX's releases 1.23 and 1.24 expect different values for these. We must give ONNX Runtime's.
-DISPUTED = {
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "test_resize_downsample_scales_cubic_align_corners",
-    "test_resize_downsample_scales_linear_align_corners",
-}
+# Where we miss these cases' values, we must give ONNX Runtime's, and they don't count as passed.
+DISPUTED = re.compile(
+    # ONNX's releases 1.23 and 1.24 expect different values.
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    r"|resize_downsample_scales_(cubic|linear)_align_corners"
+    # The expanded graph adds a tiny number to 1, and is expected not to lose it.
+    r"|logsoftmax_small_log_probability_.*_expanded"
+)
+# These expect the rounding noise of an FP32 transform, 2e-7, where the true value is 0.
+ABSOLUTE_TOLERANCES = {"test_dft_inverse": 1e-6, "test_dft_inverse_opset19": 1e-6}
 TRAINING_DOMAIN = "ai.onnx.preview.training"
 
 
@@ -92,7 +96,8 @@ def run_case(name, device, deadline=float("inf")):
             else:
                 actual = backend.run_model(case.model, inputs, device, effort=0, cache_dir=None)
             if message := difference(case, actual, expected):
-                outcome = "disputed" if name in DISPUTED and agrees_with_runtime(case, inputs, actual) else "wrong"
+                is_disputed = DISPUTED.search(name) and agrees_with_runtime(case, inputs, actual)
+                outcome = "disputed" if is_disputed else "wrong"
                 break
     except NotFoldedError:
         outcome = "skipped"
@@ -112,8 +117,9 @@ def run_case(name, device, deadline=float("inf")):
 
 def difference(case, actual, expected):
     """By ONNX's own comparison, at the case's own tolerances."""
+    atol = ABSOLUTE_TOLERANCES.get(case.name, case.atol)
     try:
-        Runner.assert_similar_outputs([backend.as_array(x) for x in expected], actual, case.rtol, case.atol)
+        Runner.assert_similar_outputs([backend.as_array(x) for x in expected], actual, case.rtol, atol)
     except AssertionError as error:
         return " ".join(str(error).split())
     return ""

@@ -17,7 +17,7 @@ import numpy as np
 
 from tensorkiln.compiler.graph import constants, dtypes
 from tensorkiln.compiler.graph.functions import FUNCTIONS
-from tensorkiln.compiler.graph.indexing import axes, bind, broadcast_index
+from tensorkiln.compiler.graph.indexing import axes, bind
 from tensorkiln.compiler.graph.primitives import Concat, Constant, Elementwise, Iota, View
 from tensorkiln.compiler.graph.tensor import Tensor, ancestors
 from tensorkiln.plan import sizes
@@ -144,7 +144,7 @@ class _Evaluator:
             source = constants.static(bind(x.op.index, axes(x.shape), index))
             return None if source is None else operands[0][source]
         assert isinstance(x.op, Elementwise)
-        arguments = [operand[broadcast_index(index, operand.shape)] for operand in operands]
+        arguments = [np.broadcast_to(operand, constants.static(x.shape) or ())[index] for operand in operands]
         if x.op.function == "where" and isinstance(arguments[0], int):
             return arguments[1 if arguments[0] else 2]
         try:
@@ -171,7 +171,8 @@ class _Evaluator:
             numerator, denominator = map(self._cases, terms)  # type: ignore[arg-type]
             if not np.all((rounding(numerator, denominator) == cases) | (denominator == 0)):
                 return Tabulated(cases)
-            return Tabulated(cases, (rounding(*terms), 1)) if is_float else rounding(*terms)
+            whole = rounding(*terms)
+            return Tabulated(self._cases(whole).astype(x.dtype), (whole, 1)) if is_float else whole
         return Tabulated(cases, _ON_RATIOS[function](*terms) if function in _ON_RATIOS and is_float else None)
 
     def _cases(self, size: Size) -> np.ndarray:

@@ -118,6 +118,9 @@ def mean(*operands: Tensor) -> Tensor:
 
 @operator("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    dividend, divisor = ops.host_value(a), b.value
+    if not fmod and dividend is not None and dividend.dtype == object and divisor is not None and divisor.all():
+        return ops.constant(dividend % divisor.astype(object), a.dtype)  # sizes round down too
     rest = ops.apply("rem", a, b)
     if fmod or a.dtype.kind == "u":
         return rest
