@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tensorkiln.build.api import build as build
     from tensorkiln.build.cache import Cache as Cache
+    from tensorkiln.build.differences import Verification as Verification
     from tensorkiln.build.shapes import Range as Range
+    from tensorkiln.build.verify import verify as verify
     from tensorkiln.errors import DeviceError as DeviceError
     from tensorkiln.errors import EngineFileError as EngineFileError
     from tensorkiln.errors import Error as Error
@@ -45,10 +47,12 @@ _MODULES = {
     "Pending": "runtime.backend",
     "Range": "build.shapes",
     "Tensor": "network.tensor",
+    "Verification": "build.differences",
     "build": "build.api",
     "from_caffe": "network.caffe.convert",
     "inspect": "runtime.loading",
     "load": "runtime.loading",
+    "verify": "build.verify",
 }
 
 __all__ = list(_MODULES)

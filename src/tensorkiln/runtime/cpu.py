@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,26 @@ _FATAL_ONLY = 4  # errors come as exceptions, and need not be printed too
 _ONNX_TYPES = {"bfloat16": 16, "float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "float8_e5m2": 19, "float8_e5m2fnuz": 20}
 
 
+def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.ndarray], optimize: bool = True) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if locations:
+        lengths = [weight.nbytes for weight in weights]
+        options.add_external_initializers_from_files_in_memory(list(locations), list(weights), lengths)
+    try:
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its exceptions have no common base
+        raise ModelError(f"ONNX Runtime, which runs the 'cpu' device, refused the model: {error}") from error
+    session.disable_fallback()
+    return session
+
+
 class CpuBackend(HostBackend):
     def __init__(self, plan: CpuPlan, signature: Signature) -> None:
         super().__init__(signature)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        if plan.locations:
-            lengths = [weight.nbytes for weight in plan.weights]
-            options.add_external_initializers_from_files_in_memory(list(plan.locations), list(plan.weights), lengths)
-        try:
-            self._session = onnxruntime.InferenceSession(plan.model, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # its exceptions have no common base
-            raise ModelError(f"ONNX Runtime, which runs the 'cpu' device, refused the model: {error}") from error
-        self._session.disable_fallback()
+        self._session = open_session(plan.model, plan.locations, plan.weights)
         self._output_names = list(signature.output_names)
         self._plain_types = all(info.dtype.name not in _ONNX_TYPES for info in signature.inputs + signature.outputs)
 
