@@ -67,6 +67,13 @@ def test_overwritten_external_weights(model, builds):
     assert len(builds) == 2
 
 
+def test_an_engine_keeps_its_weights_when_their_file_changes(model, any_device):
+    onnx.save(times(2), model, save_as_external_data=True, location="w.bin", size_threshold=0)
+    engine = tk.build(model, device=any_device)
+    model.with_name("w.bin").write_bytes((ONES * 3).tobytes())
+    assert factor_of(engine) == 2
+
+
 def test_an_edited_network(cache):
     net = tk.Network(times(2))
     assert factor_of(tk.build(net, device="cpu", cache_dir=cache.folder)) == 2

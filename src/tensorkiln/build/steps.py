@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from tensorkiln.build.profiles import resolve_profiles
 from tensorkiln.build.request import Request, gpu_index, match_nodes
 from tensorkiln.build.source import Source
 from tensorkiln.network.graphs import all_nodes
+from tensorkiln.plan.program import Plan
 from tensorkiln.runtime.engine import Engine
 
 if TYPE_CHECKING:
@@ -47,7 +49,12 @@ def make_engine(
             timing_cache=timing_cache,
             progress=progress or (lambda stage, done, total: None),
         )
-        engine = Engine.from_plan(compile_plan(model, profiles, options), device, metadata)
+        engine = Engine.from_plan(_with_own_weights(compile_plan(model, profiles, options)), device, metadata)
 
     log.info("Built an engine for %s in %.1f s.", device or "another GPU", time.perf_counter() - started)
     return engine
+
+
+def _with_own_weights(plan: Plan) -> Plan:
+    """A read-only weight may be a view of a mapped file, which can change before the engine is saved."""
+    return dataclasses.replace(plan, weights=tuple(w if w.flags.writeable else w.copy() for w in plan.weights))
