@@ -60,7 +60,8 @@ def test_a_fault_that_needs_fusion_is_found(monkeypatch):
 
 def test_random_integers_suit_the_model(monkeypatch):
     model = make_model(
-        """g (int64[B,40] tokens, int64[B,40] mask, int64 rate, float[B] x) => (float[B,40,2] y, int64[B,40] m, bool r, float[B] z) {
+        """g (int64[B,40] tokens, int64[B,40] mask, int64 rate, float[B] x)
+            => (float[B,40,2] y, int64[B,40] m, bool r, float[B] z) {
             narrow = Cast<to=6>(tokens)
             y = Gather(table, narrow)
             m = Identity(mask)

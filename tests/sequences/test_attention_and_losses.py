@@ -12,7 +12,8 @@ def test_grouped_causal_attention_with_a_cache(device, mask_type):
     model = make_model(
         f"""g (float[B,S,32] q, float[B,S,16] k, float[B,S,16] v, {mask_type}[B,1,S,T] mask, float[B,2,P,8] past)
             => (float[B,S,32] y, float[B,2,?,8] keys, float[B,2,?,8] values) {{
-            y, keys, values = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1, softcap=2.0>(q, k, v, mask, past, past)
+            y, keys, values = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1, softcap=2.0>(
+                q, k, v, mask, past, past)
         }}""",
         opset=23,
     )

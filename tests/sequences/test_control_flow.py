@@ -55,7 +55,8 @@ def doubling(inputs="", **weights):
     """Doubles and stacks `x` until its sum passes 100."""
     return make_model(
         f"""g (float[N] x{inputs}) => (float[N] last, float[T,N] all) {{
-            last, all = Loop(trips, start, x) <body = b (int64 i, bool c, float[N] v) => (bool on, float[N] w, float[N] s) {{
+            last, all = Loop(trips, start, x) <body = b (int64 i, bool c, float[N] v)
+                => (bool on, float[N] w, float[N] s) {{
                 w = Add(v, v)
                 number = Cast<to=1>(i)
                 s = Add(w, number)

@@ -36,7 +36,8 @@ def test_spatial_transformer_in_three_dimensions(device, align):
 def test_deform_conv(device):
     model = make_model(
         """g (float[B,4,H,7] x, float[B,24,P,6] offsets, float[B,12,P,6] mask) => (float[B,6,P,6] y) {
-            y = DeformConv<group=2, offset_group=2, strides=[2,1], dilations=[1,2], pads=[1,0,1,1]>(x, w, offsets, b, mask)
+            y = DeformConv<group=2, offset_group=2, strides=[2,1], dilations=[1,2], pads=[1,0,1,1]>(
+                x, w, offsets, b, mask)
         }""",
         w=random_array(6, 2, 3, 2),
         b=random_array(6),

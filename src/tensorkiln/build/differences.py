@@ -87,7 +87,7 @@ def compare(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: floa
         return Difference(name, float(count / unequal.size) if is_exact else math.inf, largest, problem)
     if not largest:
         return Difference(name, 0.0, 0.0)
-    peak = max(magnitudes.max(), NOISE)
+    peak = float(magnitudes.max(initial=NOISE))
     error = float(np.linalg.norm(gaps / peak) / max(np.linalg.norm(magnitudes / peak), 1))
     if error > tolerance:
         return Difference(name, error, largest, "differs")

@@ -72,10 +72,11 @@ def verify(
 
 def _by_name(inputs: Any, model: ir.Model) -> Mapping[str, Any]:
     names = [value.name or "" for value in model.graph.inputs]
-    if inputs is None or isinstance(inputs, Mapping):
-        if not set(inputs or ()) <= set(names):
+    inputs = {} if inputs is None else inputs
+    if isinstance(inputs, Mapping):
+        if not set(inputs) <= set(names):
             raise InputError(f"Expected some of the inputs {names}, but got {list(inputs)}.")
-        return inputs or {}
+        return inputs
     if len(names) != 1:
         raise InputError(f"Expected a dict with the inputs {names}, but got {type(inputs).__name__}.")
     return {names[0]: inputs}
@@ -144,10 +145,12 @@ def _exposing(model: ir.Model, values: Sequence[ir.Value]) -> ir.Model:
 
 
 def _prober(model: ir.Model, feed: Arrays, tolerance: float, options: Mapping[str, Any]) -> Probe:
+    uncached: dict[str, Any] = {**options, "cache_dir": None}
+
     def probe(values: Sequence[ir.Value]) -> dict[ir.Value, Difference]:
         expected = _reference(_exposing(model, values))(feed)
         tensors = {value: value.name or "" for value in values if isinstance(expected[value.name or ""], np.ndarray)}
-        with build(Network(_exposing(model, list(tensors))), **{**options, "cache_dir": None}) as engine:
+        with build(Network(_exposing(model, list(tensors))), **uncached) as engine:
             actual = engine.run(feed)
         found = {value: compare(name, actual[name], expected[name], tolerance) for value, name in tensors.items()}
         return {value: difference for value, difference in found.items() if not difference.ok}

@@ -16,6 +16,8 @@ from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
 
 BLOCK = 128  # boxes whose overlaps one program holds
+MOST_PROGRAMS = 512
+MOST_BOXES = 1 << 30  # in one image; the kernel counts them in int32
 
 
 @operator("NonMaxSuppression")
@@ -39,13 +41,18 @@ def non_max_suppression(
         return full([0, 3], 0, dtypes.INT64)
 
     scores = ops.cast(ops.reshape(scores, [groups, length]), dtypes.FLOAT32)
+    if sizes.highest(length) > MOST_BOXES:
+        raise ModelError(f"at most {MOST_BOXES:,} boxes are supported, but there may be {sizes.highest(length):,}")
     scores = ops.apply("max", scores, np.finfo(np.float32).min) if score_threshold is None else scores
-    scores = ops.apply("where", scores > _scalar(score_threshold, -np.inf, dtypes.FLOAT32), scores, -np.inf)
-    block = covering(length, 16, BLOCK)
-    blocks = sizes.ceil_div(length, block)
+    takes_part = scores > _scalar(score_threshold, -np.inf, dtypes.FLOAT32)
+    order = argsort(ops.apply("where", takes_part, scores, -np.inf), descending=True)
+    candidates = ops.reduce("add", ops.cast(takes_part, dtypes.INT32), [1])
+    inputs = [_corners(boxes, center_point_box), order, candidates, ops.reduce("max", candidates, [0])]
+    block = covering(length, 32, BLOCK)
+    blocks = sizes.maximum(sizes.ceil_div(length, block), 1)
     picks, counts, _, _ = launch(
         "suppression.suppress",
-        [_corners(boxes, center_point_box), scores, argsort(scores, descending=True), wanted, iou_threshold],
+        [*inputs, wanted, iou_threshold],
         [
             ((groups, most), dtypes.INT64),
             ((groups, 1), dtypes.INT32),
@@ -53,7 +60,7 @@ def non_max_suppression(
             ((groups, blocks), dtypes.INT32),
         ],
         counters=1 + 2 * sizes.highest(groups),
-        grid=[groups * blocks],
+        grid=[sizes.minimum(groups * blocks, MOST_PROGRAMS)],
         arguments=[groups, classes, length, most, blocks, block],
         warps=8,
     )

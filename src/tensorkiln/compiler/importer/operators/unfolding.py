@@ -35,7 +35,7 @@ def col2im(
     x = ops.reshape(x, [batch, channels, *taps, *blocks.space])
 
     def sources(at: Sequence[Size]) -> list[tuple[Size, Size, Bound]]:
-        found = []
+        found: list[tuple[Size, Size, Bound]] = []
         for a in range(rank):
             padded, term = at[2 + a] + blocks.before[a], at[2 + rank + a]
             tap = padded % strides[a] + term * strides[a] if by_block[a] else term

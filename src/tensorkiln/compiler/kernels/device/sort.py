@@ -79,8 +79,9 @@ def merge_runs(
 
     sibling = (run // WAYS * WAYS)[:, None] + tl.arange(0, WAYS)[None, :]
     size = tl.where(inside[:, None], tl.minimum(length - sibling * span, stride), 0)
+    size = tl.maximum(size, 0).to(tl.int32 if BITS < 31 else tl.int64)
     start = runs + (row[:, None] * count + sibling) * stride
-    ahead = tl.zeros([BLOCK, WAYS], tl.int64)
+    ahead = tl.zeros_like(size)
     for bit in tl.static_range(BITS):
         probe = ahead + (1 << (BITS - 1 - bit))
         exists = probe <= size

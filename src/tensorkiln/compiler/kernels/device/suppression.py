@@ -8,6 +8,9 @@ out by ticket, so a program waits only for programs that have started, however f
 import triton
 import triton.language as tl
 
+WORD = tl.constexpr(32)  # boxes that are compared with a block at once. More would not fit the registers.
+ENDED = tl.constexpr(2**31 - 1)  # in place of the number of blocks published
+
 
 @triton.jit
 def _corners(box, mask):
@@ -36,22 +39,76 @@ def _any(flags):
 
 
 @triton.jit
-def _survivors(alive, beats):
+def _beaten_by(boxes, order, own, threshold, remaining, BLOCK: tl.constexpr):
+    """[BLOCK / WORD, BLOCK]: for each box of a block, one bit for each earlier box there that overlaps it."""
+    bit = tl.arange(0, WORD)
+    words = tl.zeros([BLOCK // WORD, BLOCK], tl.int32)
+    for word in range(BLOCK // WORD):
+        place = word * WORD + bit
+        rivals = _corners(boxes + tl.load(order + place, place < remaining, other=0) * 4, place < remaining)
+        beats = _overlaps(rivals, own, threshold) & (place[:, None] < tl.arange(0, BLOCK)[None, :])
+        packed = tl.sum(beats.to(tl.int32) << bit[:, None], 0, keep_dims=True)
+        words = tl.where(tl.arange(0, BLOCK // WORD)[:, None] == word, packed, words)
+    return words
+
+
+@triton.jit
+def _survivors(alive, beaten_by):
     """Those that no survivor beats. A box beats only later ones, so each round settles at least one more."""
     kept = alive
     changes = 1
     while changes > 0:
-        following = alive & ~_any(beats & kept[:, None])
+        bits = tl.reshape(kept.to(tl.int32), [beaten_by.shape[0], WORD]) << tl.arange(0, WORD)[None, :]
+        following = alive & ~_any((beaten_by & tl.sum(bits, 1, keep_dims=True)) != 0)
         changes = tl.sum((following != kept).to(tl.int32), 0)
         kept = following
     return kept
 
 
 @triton.jit
+def _settle(boxes, order, picks, count, kept_boxes, totals, published, threshold, limit, block, length, BLOCK):
+    """One block of the first `length` boxes in `order`. The pointers are those of its group."""
+    first = block * BLOCK
+    at = first + tl.arange(0, BLOCK)
+    alive = at < length
+    index = tl.load(order + at, alive, other=0)
+    own = _corners(boxes + index * 4, alive)
+    beaten_by = _beaten_by(boxes, order + first, own, threshold, length - first, BLOCK)
+
+    seen = 0
+    before = 0
+    while seen < block:
+        seen = tl.atomic_add(published, 0, sem="acquire")
+        if (seen > 0) & (seen <= block):
+            total = tl.load(totals + seen - 1, cache_modifier=".cg")
+            struck = tl.zeros([WORD, BLOCK], tl.int1)
+            for start in range(before, total, WORD):
+                rival = start + tl.arange(0, WORD)
+                struck |= _overlaps(_corners(kept_boxes + rival.to(tl.int64) * 4, rival < total), own, threshold)
+            alive = alive & ~_any(struck)
+            before = total
+
+    if seen == block:  # otherwise an earlier block has ended the search
+        kept = _survivors(alive, beaten_by)
+        place = before + tl.cumsum(kept.to(tl.int32), 0) - 1
+        kept = kept & (place < limit)
+        tl.store(picks + place, index, kept)
+        for corner in tl.static_range(4):
+            tl.store(kept_boxes + place.to(tl.int64) * 4 + corner, own[corner], kept)
+        after = before + tl.sum(kept.to(tl.int32), 0)
+        tl.store(totals + block, after)
+        ends = (first + BLOCK >= length) | (after >= limit)
+        tl.store(count, after, ends)
+        tl.debug_barrier()  # one thread publishes the stores of all
+        tl.atomic_xchg(published, tl.where(ends, ENDED, block + 1).to(tl.int32), sem="release")
+
+
+@triton.jit
 def suppress(
     boxes,  # [batch, length, 4]: the least corner, then the greatest
-    scores,  # [groups, length], with -inf for boxes that take no part. A group is one class of one image.
-    order,  # [groups, length]: indices by descending score
+    order,  # [groups, length]: indices by descending score. A group is one class of one image.
+    candidates,  # [groups]: how many of those take part
+    most_candidates,
     wanted,
     iou_threshold,
     picks,  # [groups, most]: the indices kept
@@ -66,54 +123,33 @@ def suppress(
     blocks,
     BLOCK: tl.constexpr,
 ):
-    ticket = tl.atomic_add(counters, 1)
-    if ticket == tl.num_programs(0) - 1:
-        tl.atomic_xchg(counters, 0)
-    group = (ticket % groups).to(tl.int64)
-    block = ticket // groups
-    published = counters + 1 + 2 * group
-    finished = published + 1
-    order += group * length
-    scores += group * length
-    lane = tl.arange(0, BLOCK)
-    at = block.to(tl.int64) * BLOCK + lane
-    index = tl.load(order + at, at < length, other=0)
-    alive = tl.load(scores + index, at < length, other=float("-inf")) > float("-inf")
-
-    if _any(alive) | (block == 0):
-        threshold = tl.load(iou_threshold)
-        limit = tl.minimum(tl.maximum(tl.load(wanted), 0), most)
-        following = (block + 1).to(tl.int64) * BLOCK
-        next_index = tl.load(order + following, following < length, other=0)
-        is_last = tl.load(scores + next_index, following < length, other=float("-inf")) == float("-inf")
-        own = _corners(boxes + (group // classes * length + index) * 4, alive)
-        beats = _overlaps(own, own, threshold) & (lane[:, None] < lane[None, :])
-
-        seen = 0
-        before = 0
-        while seen < block:
-            seen = tl.atomic_add(published, 0, sem="acquire")
-            if (seen > 0) & (seen <= block):
-                total = tl.load(totals + group * blocks + seen - 1, cache_modifier=".cg")
-                for start in range(before, total, BLOCK):
-                    earlier = _corners(kept_boxes + (group * most + start + lane) * 4, start + lane < total)
-                    alive = alive & ~_any(_overlaps(earlier, own, threshold))
-                before = total
-
-        if seen == block:  # otherwise an earlier block has ended the search
-            kept = _survivors(alive, beats)
-            place = before + tl.cumsum(kept.to(tl.int32), 0) - 1
-            kept = kept & (place < limit)
-            tl.store(picks + group * most + place, index, kept)
-            for corner in tl.static_range(4):
-                tl.store(kept_boxes + (group * most + place) * 4 + corner, own[corner], kept)
-            count = before + tl.sum(kept.to(tl.int32), 0)
-            tl.store(totals + group * blocks + block, count)
-            ends = is_last | (count >= limit)
-            tl.store(counts + group, count, ends)
-            tl.debug_barrier()  # one thread publishes the stores of all
-            tl.atomic_xchg(published, tl.where(ends, blocks, block + 1).to(tl.int32), sem="release")
-
-    if tl.atomic_add(finished, 1) == blocks - 1:
-        tl.atomic_xchg(published, 0)
-        tl.atomic_xchg(finished, 0)
+    threshold = tl.load(iou_threshold)
+    limit = tl.minimum(tl.maximum(tl.load(wanted), 0), most)
+    rounds = tl.maximum(tl.cdiv(tl.load(most_candidates), BLOCK), 1)
+    for _ in range(tl.program_id(0), rounds * groups, tl.num_programs(0)):
+        ticket = tl.atomic_add(counters, 1)
+        if ticket == rounds * groups - 1:
+            tl.atomic_xchg(counters, 0)
+        group = (ticket % groups).to(tl.int64)
+        block = ticket // groups
+        published = counters + 1 + 2 * group
+        finished = published + 1
+        own_length = tl.load(candidates + group)
+        if ((block == 0) | (block * BLOCK < own_length)) & (tl.atomic_add(published, 0) != ENDED):
+            _settle(
+                boxes + group // classes * length * 4,
+                order + group * length,
+                picks + group * most,
+                counts + group,
+                kept_boxes + group * most * 4,
+                totals + group * blocks,
+                published,
+                threshold,
+                limit,
+                block,
+                own_length,
+                BLOCK,
+            )
+        if tl.atomic_add(finished, 1) == rounds - 1:
+            tl.atomic_xchg(published, 0)
+            tl.atomic_xchg(finished, 0)
