@@ -14,6 +14,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.backend.test.loader import load_model_tests
@@ -95,6 +96,8 @@ def run_case(name, device, deadline=float("inf")):
                 actual = folded(case.model, inputs)
             else:
                 actual = backend.run_model(case.model, inputs, device, effort=0, cache_dir=None)
+            if exclusion(case) == "random output":  # only types and shapes can agree
+                actual, expected = ([np.zeros_like(x) for x in outputs] for outputs in (actual, expected))
             if message := difference(case, actual, expected):
                 is_disputed = DISPUTED.search(name) and agrees_with_runtime(case, inputs, actual)
                 outcome = "disputed" if is_disputed else "wrong"

@@ -93,9 +93,25 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 
 
 def _scatter(x: Tensor, indices: list[Tensor], updates: Tensor, reduction: str) -> Tensor:
-    choice("reduction", reduction, ("none", "add", "max", "min", "mean"))
-    if reduction != "mean":
-        return ops.scatter(x, indices, updates, None if reduction == "none" else reduction)
+    if choice("reduction", reduction, ("none", "add", "max", "min", "mean", "mul")) in ("mean", "mul"):
+        return (_scatter_mean if reduction == "mean" else _scatter_product)(x, indices, updates)
+    return ops.scatter(x, indices, updates, None if reduction == "none" else reduction)
+
+
+def _scatter_product(x: Tensor, indices: list[Tensor], updates: Tensor) -> Tensor:
+    """There is no atomic product, so this adds logarithms, in doubles, and counts the signs."""
+    if not dtypes.is_float(x.dtype) and x.dtype.itemsize == 8:
+        raise ModelError(f"reduction='mul' is not supported for {x.dtype}")
+    factors = ops.cast(updates, dtypes.FLOAT64)
+    logarithms = ops.scatter(
+        full(x.shape, 0, dtypes.FLOAT64), indices, ops.apply("log", ops.apply("abs", factors)), "add"
+    )
+    negatives = ops.scatter(full(x.shape, 0, dtypes.INT32), indices, ops.cast(factors < 0, dtypes.INT32), "add")
+    y = ops.cast(x, dtypes.FLOAT64) * ops.apply("exp", logarithms) * ops.cast(1 - (negatives & 1) * 2, dtypes.FLOAT64)
+    return ops.cast(y if dtypes.is_float(x.dtype) else ops.cast(ops.apply("round", y), dtypes.INT64), x.dtype)
+
+
+def _scatter_mean(x: Tensor, indices: list[Tensor], updates: Tensor) -> Tensor:
     exact = dtypes.computed_as(x.dtype) if dtypes.is_float(x.dtype) else dtypes.INT64
     totals = ops.scatter(ops.cast(x, exact), indices, ops.cast(updates, exact), "add")
     counts = ops.scatter(full(x.shape, 1, exact), indices, full(updates.shape, 1, exact), "add")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln.compiler.graph import dtypes, indexing, ops
@@ -10,8 +11,10 @@ from tensorkiln.compiler.importer.arguments import (
     choice,
     divided,
 )
-from tensorkiln.compiler.importer.operators.arithmetic import absolute, is_nan, power
+from tensorkiln.compiler.importer.operators.arithmetic import absolute, is_nan, power, sign
+from tensorkiln.compiler.importer.operators.gathers import take
 from tensorkiln.compiler.importer.operators.reductions import mean
+from tensorkiln.compiler.importer.operators.shapes import unsqueeze, without_axes
 from tensorkiln.compiler.importer.registry import Site, operator
 from tensorkiln.compiler.importer.windows import Ints, Windows, place_windows
 from tensorkiln.plan import sizes
@@ -121,3 +124,22 @@ def global_max_pool(x: Tensor) -> Tensor:
 @operator("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
     return _lp_norm(x, p, lambda powers: ops.reduce("add", powers, range(2, x.rank)))
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
+    rois, count = ops.cast(rois, dtypes.FLOAT32), rois.shape[0]
+    y = take(x, ops.cast(ops.reshape(ops.narrow(rois, 1, 0, 1), [count]), dtypes.INT64), 0)
+    scaled = ops.reshape(rois * spatial_scale, (count, 5, 1, 1))
+    corners = sign(scaled) * ops.apply("floor", absolute(scaled) + 0.5)
+    # Each turn pools the last axis but one into bins, and moves those to the end.
+    for bins, column in zip(pooled_shape, (2, 1), strict=True):
+        first, last = (ops.narrow(corners, 1, place, 1) for place in (column, column + 2))
+        shape = (1, 1, bins, y.shape[2])
+        number, place = (ops.cast(ops.positions(shape, axis), dtypes.FLOAT32) for axis in (2, 3))
+        width = ops.apply("max", last - first + 1, 1) / bins
+        start, end = ops.apply("floor", number * width) + first, ops.apply("ceil", (number + 1) * width) + first
+        is_inside = unsqueeze((place >= start) & (place < end), [2])
+        candidates = ops.apply("where", is_inside, unsqueeze(ops.move_axis(y, 2, 3), [3]), -math.inf)
+        y = without_axes(ops.reduce("max", candidates, [4]), [4])
+    return ops.apply("where", y > -math.inf, y, 0)

@@ -18,6 +18,7 @@ from tensorkiln.compiler.importer.arguments import (
     require_at_least,
     size_list,
 )
+from tensorkiln.compiler.importer.launching import launch
 from tensorkiln.compiler.importer.operators.activations import clip
 from tensorkiln.compiler.importer.registry import operator
 from tensorkiln.errors import ModelError
@@ -25,6 +26,7 @@ from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Shape, Size
 
 _LARGEST_FLOAT8 = 448
+_BLOCK = 1024
 
 
 @operator("Identity")
@@ -92,6 +94,19 @@ def converted(x: Tensor, dtype: np.dtype, saturate: int = 1) -> Tensor:
         choice("saturate", saturate, [1])
         x = clip(ops.cast(x, dtypes.FLOAT32), -_LARGEST_FLOAT8, _LARGEST_FLOAT8)
     return ops.cast(x, dtype)
+
+
+@operator("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = dtype_of(to)
+    if not {x.dtype, dtype} <= dtypes.TRITON_NAMES.keys() or dtype.itemsize != x.dtype.itemsize:
+        raise ModelError(f"the bits of {x.dtype} can't be read as {dtype}")
+    if x.value is not None:
+        return ops.constant(x.value.astype(x.dtype).view(dtype))
+    if not dtypes.is_float(x.dtype) and not dtypes.is_float(dtype):
+        return ops.cast(x, dtype)
+    options = {"grid": [sizes.ceil_div(x.size, _BLOCK)], "arguments": (x.size, _BLOCK), "input_types": [x.dtype]}
+    return launch("bits.reinterpret", [x], [(x.shape, dtype)], **options)[0]
 
 
 @operator("Range")
