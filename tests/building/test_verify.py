@@ -38,6 +38,15 @@ def test_the_first_wrong_node_is_named(device, wrong_sine):
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["first_wrong"]["node"] == "second"
 
 
+def test_a_difference_is_followed_into_a_branch(wrong_sine):
+    model = make_model("""g (float[4] x, bool flag) => (float[4] y) {
+        [sine] a = Sin(x)
+        y = If(flag) <then_branch = p () => (float[4] b) { b = Neg(a) },
+                      else_branch = q () => (float[4] c) { c = Exp(a) }>
+    }""")
+    assert tk.verify(model, device="emulator").first_wrong.node == "sine"
+
+
 def test_a_difference_that_dies_out_is_not_blamed(wrong_sine, monkeypatch):
     monkeypatch.setitem(OPERATORS, ("", "Neg"), lambda x: x)
     model = make_model("g (float[4] x) => (float[4] y) { a = Sin(x) b = Sub(a, a) c = Add(b, x) [sign] y = Neg(c) }")
@@ -54,7 +63,7 @@ def test_a_fault_that_needs_fusion_is_found(monkeypatch):
                 patch.setitem(OPERATORS, ("", "Sin"), lambda x: ops.apply("cos", x))
             return tk.build(model, **options)
 
-    monkeypatch.setattr("tensorkiln.build.verify.build", build)
+    monkeypatch.setitem(tk.verify.__globals__, "build", build)
     assert tk.verify(make_model(CHAIN), device="emulator").first_wrong.node == "second"
 
 

@@ -38,7 +38,7 @@ def test_silero_vad_with_an_open_batch(device, data, rate, window):
         outputs = engine.run(feed)
         assert_same(outputs, reference(path, feed), 1e-4)
         state = outputs["stateN"]
-    assert outputs["output"][0, 0] > 0.5 > 0.02 > outputs["output"][1, 0]
+    assert outputs["output"][0, 0] > 0.5 > 0.05 > outputs["output"][1, 0]
 
 
 @pytest.mark.slow

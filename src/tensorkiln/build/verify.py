@@ -6,6 +6,7 @@ import bisect
 import functools
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -165,6 +166,12 @@ def _first_wrong(model: ir.Model, outputs: Sequence[ir.Value], probe: Probe) -> 
         value: place for node, place in places.items() for value in node.outputs if value.uses() or value in outputs
     }
 
+    readers: dict[ir.Value | None, list[ir.Node]] = defaultdict(list)
+    for node in places:
+        for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
+            for value in inner.inputs:
+                readers[value].append(node)
+
     def blame(wrong: Mapping[ir.Value, Difference]) -> WrongNode | None:
         value = min(wrong, key=made.__getitem__, default=None)
         node = value and value.producer()
@@ -174,15 +181,15 @@ def _first_wrong(model: ir.Model, outputs: Sequence[ir.Value], probe: Probe) -> 
     differing = probe(list(made))
     chain: dict[ir.Value, Difference] = {}
     for value in reversed(made):
-        readers = {result for use in value.uses() for result in use.node.outputs}
-        if value in differing and (value in outputs or not chain.keys().isdisjoint(readers)):
+        results = (result for node in readers[value] for result in node.outputs)
+        if value in differing and (value in outputs or not chain.keys().isdisjoint(results)):
             chain[value] = differing[value]
     if chain:
         return blame(chain)
 
     # Storing every tensor undoes fusion, and has hidden the fault. Cut the graph in just one place at a time.
     def is_read_after(value: ir.Value, cut: int) -> bool:
-        return value in outputs or any(places.get(use.node, math.inf) > cut for use in value.uses())
+        return value in outputs or any(places[node] > cut for node in readers[value])
 
     @functools.cache
     def wrong_at(cut: int) -> dict[ir.Value, Difference]:

@@ -39,6 +39,7 @@ def custom(
     warps: int = 4,
     input_types: Sequence[np.dtype] | None = None,
     counters: int = 0,
+    factors: Sequence[int] = (),
 ) -> list[Tensor]:
     """Run a hand-written kernel; see `Custom`. Narrow floats arrive as FP32 by default, and bools as uint8.
 
@@ -48,7 +49,7 @@ def custom(
     x, y, z = (*grid, 1, 1)[:3]
     types = input_types or [dtypes.computed_as(tensor.dtype) for tensor in inputs]
     operands = tuple(_dense(tensor, dtype) for tensor, dtype in zip(inputs, types, strict=True))
-    op = Custom(source, function, tuple(arguments), (x, y, z), warps, signatures, counters)
+    op = Custom(source, function, tuple(arguments), (x, y, z), warps, signatures, counters, tuple(factors))
     return _results(Tensor(op, operands, (), dtypes.BOOL), signatures)
 
 

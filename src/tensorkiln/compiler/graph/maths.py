@@ -103,8 +103,8 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     return powers / reduce("add", powers, axes)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """[..., m, k] @ [..., k, n], with broadcasting."""
+def matmul(a: Tensor, b: Tensor, precision: str | None = None) -> Tensor:
+    """[..., m, k] @ [..., k, n], with broadcasting. `precision` overrides the engine's."""
     rank = max(a.rank, b.rank)
     a, b = views.with_rank(a, rank), views.with_rank(b, rank)
     depth = views.require_equal(a.shape[-1], b.shape[-2], f"the inner sizes of {list(a.shape)} @ {list(b.shape)}")
@@ -117,7 +117,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if dtypes.computed_as(a.dtype) != dtypes.FLOAT32 or depth in (0, 1):  # not work for tensor cores
         products = views.reshape(a, (*a.shape, 1)) * views.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
         return views.reshape(reduce("add", products, [-2]), shape)
-    return Tensor(MatMul(), (a, b), shape, a.dtype)
+    return Tensor(MatMul(precision), (a, b), shape, a.dtype)
 
 
 def _spread(x: Tensor, batch: Shape) -> Shape:

@@ -94,7 +94,10 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Conv(Op):
-    """Of x [batch, channels, *space] with w [filters, channels / groups, *taps]. Lowered to MatMul or Reduce."""
+    """Of x [batch, channels, *space] with w [filters, channels / groups, *taps]. Lowered to MatMul or Reduce.
+
+    A pass may give a 1x1 convolution several x, side by side along the channels.
+    """
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -104,9 +107,14 @@ class Conv(Op):
 
 @dataclass(frozen=True)
 class MatMul(Op):
-    """[..., m, k] @ [..., k, n], of one rank. After lowering, the rank is 3 and `precision` is set."""
+    """[..., m, k] @ [..., k, n], of one rank.
+
+    `precision` overrides the engine's. After lowering, it is set, the rank is 3, and there may be several left
+    operands, side by side along k.
+    """
 
     precision: str | None = None
+    kind: str = "matmul"  # the kernel's name
 
 
 @dataclass(frozen=True)
@@ -137,6 +145,7 @@ class Custom(Op):
     warps: int
     results: tuple[tuple[Shape, np.dtype], ...]
     counters: int = 0
+    factors: tuple[int, ...] = ()  # inputs that it takes in 16 bits too, if they are weights that fit the precision
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,9 @@ def transform(x: Tensor, bins: Size) -> Tensor:
     if sizes.highest(length) <= DIRECT:
         roots = _roots(length, bins, length, x.dtype)
         matrix = ops.concat([roots, _times_i(roots)][: sizes.highest(parts)], 1)
-        y = ops.matmul(ops.reshape(x, [rows, length * parts]), ops.reshape(matrix, [length * parts, bins * 2]))
+        matrix = ops.reshape(matrix, [length * parts, bins * 2])
+        # In 16 bits, the rounding of loud frequencies would drown the quiet ones.
+        y = ops.matmul(ops.reshape(x, [rows, length * parts]), matrix, precision="fp32")
         return ops.reshape(y, [rows, bins, 2])
     factors = [factor for factor in range(2, RADIX + 1) if isinstance(length, int) and length % factor == 0]
     return ops.narrow(_factored(x, factors[-1]) if factors else _as_convolution(x), 1, 0, bins)

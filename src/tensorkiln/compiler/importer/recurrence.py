@@ -67,6 +67,7 @@ def recur(
         "recurrence.recur_together",
         inputs,
         [*results, ((2, *states[0].shape), dtype)],
+        factors=[1],
         counters=1 + sizes.highest(teams),
         # Twice the tasks of a turn: while one half works, the other fetches its inputs and weights.
         grid=[sizes.minimum(2 * teams * sizes.ceil_div(width, columns), MOST_PROGRAMS)],

@@ -68,8 +68,8 @@ def align_regions(
 
     result = tl.zeros([BINS, CHANNELS], x.dtype.element_ty)
     if not AVERAGE:  # samples that are not visited lie outside, and count as 0
-        visits_all = (first_row == 0) & (first_column == 0) & (rows == row_visits) & (columns == column_visits)
-        result = tl.where(visits_all & (rows * columns > 0), float("-inf"), result)
+        unvisited = first_row + first_column + (rows - row_visits) + (columns - column_visits)
+        result = tl.where(tl.where(rows * columns > 0, unvisited, 1.0) == 0, float("-inf"), result)
     for i in range(row_visits):
         row_inside, upper, lower, down = _neighbours(top, tall, rows, first_row + i, height)
         for j in range(column_visits):

@@ -1,0 +1,170 @@
+"""Which type each product runs in and each tensor is stored in, so that 16 bits are safe by default.
+
+Pointwise maths is FP32 whatever the precision. So only what is stored between kernels, and what tensor cores read,
+can lose range or digits.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln.compiler.graph import dtypes
+from tensorkiln.compiler.graph.primitives import (
+    Arrange,
+    Concat,
+    Constant,
+    Conv,
+    Custom,
+    Elementwise,
+    Gather,
+    Input,
+    MatMul,
+    Reduce,
+    Result,
+    Scatter,
+    View,
+)
+from tensorkiln.compiler.graph.tensor import Graph, Tensor
+from tensorkiln.compiler.options import Options
+
+STORED_AS = {"fp32": dtypes.FLOAT32, "tf32": dtypes.FLOAT32, "fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
+_OWN_PRECISION = {dtypes.FLOAT16: "fp16", dtypes.BFLOAT16: "bf16"}
+_FP16 = np.finfo(np.float16)
+
+_BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos", "atan"}
+_UNBOUNDED = {"exp", "expm1", "pow", "sinh", "cosh", "tan"}
+_DISCONTINUOUS = {"floor", "ceil", "round", "rem", "equal"}
+_LARGEST_HARMLESS_FACTOR = 64
+
+
+def precision_of(tensor: Tensor, options: Options) -> str:
+    """Of a float tensor. Where pinned nodes were fused, the most exact pin wins."""
+    pins = {options.node_precisions.get(name) for name in tensor.origins}
+    return next(
+        (name for name in STORED_AS if name in pins), options.precision or _OWN_PRECISION.get(tensor.dtype, "fp32")
+    )
+
+
+def fits_fp16(weights: np.ndarray) -> bool:
+    """Whether they neither overflow nor all fall below the normal range."""
+    largest = _magnitude(weights)
+    return largest == 0 or float(_FP16.smallest_normal) * 16 <= largest <= float(_FP16.max)
+
+
+def product_precisions(graph: Graph, options: Options) -> dict[Tensor, str]:
+    """For each convolution and matrix product: FP32 where an operand is out of 16 bits' reach, else as asked."""
+    counting: set[Tensor] = set()  # floats made from sizes and other integers alone, such as positions
+    chosen = {}
+    for tensor in graph.tensors():
+        varying = [x for x in tensor.inputs if not isinstance(x.op, Constant)]
+        if isinstance(tensor.op, Conv | MatMul):
+            precision = getattr(tensor.op, "precision", None) or precision_of(tensor, options)
+            unfit = precision == "fp16" and any(x.value is not None and not fits_fp16(x.value) for x in tensor.inputs)
+            inexact = STORED_AS[precision] in dtypes.HALVES and all(x in counting for x in varying)
+            chosen[tensor] = "fp32" if unfit or inexact else precision
+        elif _is_cast_of_integer(tensor) or (
+            varying and _function(tensor) not in _BOUNDED and all(x in counting for x in varying)
+        ):
+            counting.add(tensor)
+    return chosen
+
+
+def exact_tensors(graph: Graph) -> set[Tensor]:
+    """Those that reach a step function, such as floor, with no product between: their last digit can matter."""
+    exact: set[Tensor] = set()
+    for tensor in reversed(graph.tensors()):
+        truncates = _function(tensor) == "cast" and tensor.dtype.kind in "iu"
+        if (
+            truncates
+            or _function(tensor) in _DISCONTINUOUS
+            or isinstance(tensor.op, Custom)  # these sort, threshold and take coordinates
+            or (tensor in exact and not isinstance(tensor.op, Conv | MatMul))
+        ):
+            exact.update(x for x in tensor.inputs if dtypes.is_float(x.dtype))
+    return exact
+
+
+def storage_types(graph: Graph, options: Options) -> dict[Tensor, np.dtype]:
+    """The type of each tensor, should it be stored. An input's is left to the caller."""
+    exact, asked = exact_tensors(graph), _operand_types(graph)
+    wide: set[Tensor] = set()
+    types = {}
+    for tensor in graph.tensors():
+        if isinstance(tensor.op, Arrange):
+            types[tensor] = tensor.op.dtype
+        elif isinstance(tensor.op, Result) or dtypes.computed_as(tensor.dtype) != dtypes.FLOAT32:
+            types[tensor] = tensor.dtype
+        elif tensor in asked and tensor not in exact and not isinstance(tensor.op, Input | Scatter):
+            types[tensor] = asked[tensor]  # it has to fit there anyway
+        elif tensor in exact or _needs_range(tensor, wide):
+            types[tensor] = dtypes.FLOAT32
+        else:
+            types[tensor] = STORED_AS[precision_of(tensor, options)]
+        if types[tensor] == dtypes.FLOAT32:
+            wide.add(tensor)
+    return types
+
+
+def _operand_types(graph: Graph) -> dict[Tensor, np.dtype]:
+    """The types in which tensor cores will read tensors."""
+    asked: dict[Tensor, np.dtype] = {}
+    for tensor in reversed(graph.tensors()):
+        if isinstance(tensor.op, Arrange) and tensor.op.vector_axes:
+            wanted = tensor.op.dtype
+        elif isinstance(tensor.op, View | Concat) and tensor in asked:
+            wanted = asked[tensor]
+        else:
+            continue
+        for operand in tensor.inputs:
+            asked[operand] = wanted if asked.get(operand, wanted) == wanted else dtypes.FLOAT32
+    return asked
+
+
+def _needs_range(tensor: Tensor, wide: set[Tensor]) -> bool:
+    match tensor.op:
+        case MatMul():
+            return tensor.op.precision in ("fp32", "tf32")
+        case Input():
+            return tensor.dtype not in dtypes.HALVES
+        case Constant():
+            return tensor.value is None or _magnitude(tensor.value) > float(_FP16.max)
+        case Scatter():
+            return True  # for atomics
+        case Reduce("add" | "mul", window=False):
+            return True
+        case Gather():
+            return tensor.inputs[0] in wide
+        case Elementwise(function) if function in _BOUNDED:
+            return False
+        case Elementwise(function) if function in _UNBOUNDED or _is_cast_of_integer(tensor) or _magnifies(tensor):
+            return True
+    return any(operand in wide for operand in tensor.inputs)
+
+
+def _magnifies(tensor: Tensor) -> bool:
+    """A square, a quotient, or a product with a number far from 1."""
+    if _function(tensor) not in ("mul", "div", "fast_div"):
+        return False
+    a, b = tensor.inputs
+    factors = [_magnitude(x.value) for x in (a, b) if x.value is not None and x.value.size == 1]
+    extreme = any(
+        factor and not 1 / _LARGEST_HARMLESS_FACTOR**2 <= factor <= _LARGEST_HARMLESS_FACTOR for factor in factors
+    )
+    return extreme or a is b or (_function(tensor) != "mul" and b.value is None)
+
+
+def _function(tensor: Tensor) -> str | None:
+    return tensor.op.function if isinstance(tensor.op, Elementwise) else None
+
+
+def _is_cast_of_integer(tensor: Tensor) -> bool:
+    return _function(tensor) == "cast" and tensor.inputs[0].dtype.kind in "iu" and tensor.inputs[0].dtype.itemsize > 1
+
+
+def _magnitude(values: np.ndarray) -> float:
+    """Of the largest finite value."""
+    if values.size == 0:
+        return 0.0
+    values = values.astype(dtypes.computed_as(values.dtype), copy=False)
+    largest = max(float(values.max()), -float(values.min()))
+    return largest if np.isfinite(largest) else float(np.abs(values[np.isfinite(values)]).max(initial=0))
