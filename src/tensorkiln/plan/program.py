@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -87,7 +87,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class ReadSize:
-    """Wait for the device, and bind a symbol to the int64 in `buffer`. A value outside low..high is the user's error."""
+    """Wait for the device, and bind a symbol to the int64 in `buffer`. A value out of range is the user's error."""
 
     symbol: str
     buffer: Buffer
@@ -158,3 +158,14 @@ def walk(steps: tuple[Step, ...]) -> Iterator[Step]:
             yield from walk(step.then + step.otherwise)
         elif isinstance(step, Loop):
             yield from walk(step.body)
+
+
+def map_steps(steps: tuple[Step, ...], convert: Callable[[Any], Step]) -> tuple[Step, ...]:
+    """The same control flow, with every other step converted."""
+
+    def visit(step: Step) -> Step:
+        if isinstance(step, If):
+            return If(step.condition, map_steps(step.then, convert), map_steps(step.otherwise, convert))
+        return Loop(step.condition, map_steps(step.body, convert)) if isinstance(step, Loop) else convert(step)
+
+    return tuple(map(visit, steps))

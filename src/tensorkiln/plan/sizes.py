@@ -65,13 +65,12 @@ class Expr:
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        low = high = 0
-        for monomial, coefficient in self.terms:
-            least = most = coefficient
-            for atom in monomial:
-                corners = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
-                least, most = min(corners), max(corners)
-            low, high = low + least, high + most
+        low, high = _interval(self.terms, lambda atom: (atom.low, atom.high))
+        if len(self.terms[0][0]) > 1 and any(coefficient < 0 for _, coefficient in self.terms):
+            # Counted from their least values, the factors of (h - 2) * (w - 2) have no negative coefficient.
+            shifted = total(c * product(Expr((((atom,), 1),)) + atom.low for atom in m) for m, c in self.terms)
+            least, most = _interval(terms(shifted), lambda atom: (0, atom.high - atom.low))
+            low, high = max(low, least), min(high, most)
         return low, high
 
     @cached_property
@@ -259,6 +258,17 @@ def _substitute_atom(atom: Atom, replacements: Mapping[Atom, Size]) -> Size:
     if atom.name or atom.variables.isdisjoint(replacements):
         return replacements[atom] if atom in replacements else of_atom(atom)
     return combine(atom.kind, *(substitute(operand, replacements) for operand in atom.operands))
+
+
+def _interval(parts: Iterable[tuple[Monomial, int]], bounds: Callable[[Atom], tuple[int, int]]) -> tuple[int, int]:
+    low = high = 0
+    for monomial, coefficient in parts:
+        least = most = coefficient
+        for atom in monomial:
+            corners = [end * factor for end in (least, most) for factor in bounds(atom)]
+            least, most = min(corners), max(corners)
+        low, high = low + least, high + most
+    return low, high
 
 
 def _bracketed(size: Size) -> str:

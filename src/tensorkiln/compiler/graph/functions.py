@@ -49,6 +49,7 @@ FUNCTIONS: dict[str, Function] = {
     "mul": Function("{0} * {1}", np.multiply, lambda a, b: a * b),
     # Integers divide toward zero, and a remainder has the dividend's sign, as in C.
     "div": Function("maths.divide({0}, {1})", _divide, _unless_negative(lambda a, b: a // b), cost=3),
+    "fast_div": Function("{0} / {1}", np.divide, cost=2),  # of floats, to within two units in the last place
     "rem": Function("maths.remainder({0}, {1})", np.fmod, _unless_negative(lambda a, b: a % b), cost=8),
     "max": Function("maths.maximum({0}, {1})", np.maximum, sizes.maximum),
     "min": Function("maths.minimum({0}, {1})", np.minimum, sizes.minimum),

@@ -86,9 +86,24 @@ def through_views(tensor: Tensor, index: Index) -> tuple[Tensor, Index, tuple[Bo
     return tensor, index, bounds
 
 
-def step_along(position: Size, variable: Size) -> int:
-    """How far `position` moves, at typical sizes, as `variable` goes from 0 to 1."""
-    return sizes.typical(bind([position], (variable,), (1,))[0]) - sizes.typical(position)
+def mean_steps(position: Size, shape: Shape) -> list[float]:
+    """How far `position` moves for one step along each axis, on average, at typical sizes."""
+    origin = {atom.name: atom.typical for atom in sizes.variables(position)}
+    start = sizes.evaluate(position, origin)
+    lengths = [max(sizes.typical(extent) - 1, 1) for extent in shape]
+    return [
+        abs(sizes.evaluate(position, origin | {str(axis): length}) - start) / length
+        for axis, length in zip(axes(shape), lengths, strict=True)
+    ]
+
+
+def atoms(size: Size) -> Iterator[Atom]:
+    """All factors in `size`, and the factors in those."""
+    for monomial, _ in sizes.terms(size):
+        for atom in monomial:
+            yield atom
+            for operand in () if atom.name else atom.operands:
+                yield from atoms(operand)
 
 
 @lru_cache(maxsize=1 << 16)

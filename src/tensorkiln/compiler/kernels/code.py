@@ -1,0 +1,154 @@
+"""The text of one kernel, built a statement at a time. Each is written once, as far out as its operands allow."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import textwrap
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.compiler.graph import dtypes
+from tensorkiln.plan import sizes
+from tensorkiln.plan.program import Buffer, Pointer, Target
+from tensorkiln.plan.sizes import Size
+
+_IMPORTS = "import triton\nimport triton.language as tl\n\nfrom tensorkiln.compiler.kernels.device import maths\n"
+# Room below 2**31 for the masked lanes of a last tile.
+INT32_REACH = 2**31 - 2**21
+FIRST_OVERLAPPING_ARCH = 90
+_AFTER_WAIT = 1
+
+
+@dataclass(frozen=True)
+class Value:
+    text: str
+    level: int = 0  # of the block that defines it
+    tiles: frozenset[str] = frozenset()  # the tile axes along which it varies
+    zero_outside: bool = False  # whether it is 0 where its mask fails
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A kernel before it is compiled, with what to launch it with."""
+
+    name: str
+    source: str
+    parameters: tuple[str, ...]
+    arguments: tuple[Pointer | Size, ...]
+    grid: tuple[Size, Size, Size]
+    warps: int
+    stages: int
+
+
+@dataclass
+class _Block:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, Value] = field(default_factory=dict)
+
+
+class Code:
+    def __init__(self, target: Target) -> None:
+        self._blocks = [_Block(), _Block()]  # before and after the wait for earlier kernels
+        self._numbers = itertools.count()
+        self._pointers: dict[tuple[Buffer, np.dtype], tuple[str, set[str]]] = {}
+        self._symbols: dict[Size, str] = {}
+        self._floor = 0
+        if target.arch >= FIRST_OVERLAPPING_ARCH:
+            self.line("maths.wait_for_producers()")
+
+    def let(self, template: str, *operands: Value, stem: str = "v") -> Value:
+        """Name the result of a pure expression."""
+        text = template.format(*operands)
+        if found := self.recall(text):
+            return found
+        level = max([self._floor, *(operand.level for operand in operands)])
+        tiles = frozenset().union(*(operand.tiles for operand in operands))
+        return self.remember(text, self.define(self.fresh(stem), text, level, tiles))
+
+    def define(self, name: str, text: str, level: int, tiles: frozenset[str]) -> Value:
+        self._blocks[level].lines.append(f"{name} = {text}")
+        return Value(name, level, tiles)
+
+    def line(self, text: str) -> None:
+        """A statement that stays where it is written."""
+        self._blocks[-1].lines.extend(textwrap.dedent(text).strip("\n").splitlines())
+
+    def here(self, name: str, tiles: frozenset[str] = frozenset()) -> Value:
+        """A variable that a `line` or a block's header has just set."""
+        return Value(name, len(self._blocks) - 1, tiles)
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def recall(self, key: Hashable) -> Value | None:
+        return next((block.known[key] for block in reversed(self._blocks) if key in block.known), None)
+
+    def remember(self, key: Hashable, value: Value) -> Value:
+        self._blocks[value.level].known[key] = value
+        return value
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        depth, floor = len(self._blocks), self._floor
+        self._blocks.append(_Block())
+        yield
+        body = [line for inner in self._blocks[depth:] for line in inner.lines]
+        del self._blocks[depth:]
+        self._floor = floor
+        self._blocks[-1].lines += [header, *(f"    {line}" for line in body or ["pass"])]
+
+    def next_stage(self) -> None:
+        """From now on, statements go before this point unless they need something made after it."""
+        self._blocks.append(_Block())
+
+    def stop_hoisting(self) -> None:
+        """Until the end of this block. What is hoisted over a loop holds registers all through it."""
+        self._floor = len(self._blocks) - 1
+
+    def pointer(self, buffer: Buffer, dtype: np.dtype, access: str) -> Value:
+        name, accesses = self._pointers.setdefault((buffer, dtype), (f"p{len(self._pointers)}", set()))
+        accesses.add(access)
+        return Value(name, 0 if buffer.space == "weight" else _AFTER_WAIT)
+
+    def symbol(self, size: Size) -> Value:
+        return Value(self._symbols.setdefault(size, f"size{len(self._symbols)}"))
+
+    def finish(self, name: str, grid: Sequence[Size], warps: int, stages: int = 1, preamble: str = "") -> Draft:
+        names = [*(pointer for pointer, _ in self._pointers.values()), *self._symbols.values()]
+        body = "".join(f"    {line}\n" for block in self._blocks for line in block.lines)
+        source = f"{_IMPORTS}{preamble}\n\n@triton.jit\ndef {name}({', '.join(names)}):\n{body or '    pass'}"
+        pointers = [
+            Pointer(buffer, next(iter(accesses)) if len(accesses) == 1 else "update")  # type: ignore[arg-type]
+            for (buffer, _), (_, accesses) in self._pointers.items()
+        ]
+        parameters = [f"*{dtypes.TRITON_NAMES[dtype][1]}" for _, dtype in self._pointers]
+        parameters += ["i64" if is_wide(size) else "i32" for size in self._symbols]
+        x, y, z = (*grid, 1, 1)[:3]
+        return Draft(name, source, tuple(parameters), (*pointers, *self._symbols), (x, y, z), warps, stages)
+
+
+def is_wide(size: Size) -> bool:
+    return max(-sizes.lowest(size), sizes.highest(size)) > INT32_REACH
+
+
+def type_name(dtype: np.dtype) -> str:
+    return f"tl.{dtypes.TRITON_NAMES[dtype][0]}"
+
+
+def number_text(number: Any, dtype: np.dtype) -> str:
+    if not dtypes.is_float(dtype):
+        return str(int(number))
+    return repr(float(number)) if math.isfinite(number) else f'float("{float(number)}")'
+
+
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()

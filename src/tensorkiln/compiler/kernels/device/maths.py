@@ -1,0 +1,113 @@
+"""Arithmetic that means the same compiled and interpreted.
+
+The interpreter lacks libdevice and inline PTX, and is wrong in bf16 and FP8, so those parts have NumPy twins.
+"""
+
+import triton
+import triton.language as tl
+
+if triton.knobs.runtime.interpret:
+    from tensorkiln.compiler.kernels.device import twins as library
+    from tensorkiln.compiler.kernels.device.twins import convert_float, dot, wait_for_producers
+else:
+    from triton.language.extra.cuda import libdevice as library
+
+    from tensorkiln.compiler.kernels.device.hardware import convert_float, dot, wait_for_producers
+
+__all__ = ["dot", "wait_for_producers"]
+
+acos, acosh, asin, asinh = library.acos, library.acosh, library.asin, library.asinh
+atan, atanh, cos, cosh = library.atan, library.atanh, library.cos, library.cosh
+erf, expm1, log, log1p = library.erf, library.expm1, library.log, library.log1p
+rint, sin, sinh, tan, tanh = library.rint, library.sin, library.sinh, library.tan, library.tanh
+
+
+@triton.jit
+def cast(x, dtype: tl.constexpr):
+    if dtype == tl.int1:
+        return x != 0
+    elif dtype.is_floating() and x.dtype.is_floating():
+        return convert_float(x, dtype)
+    elif dtype.is_floating() and dtype.primitive_bitwidth < 32:
+        return convert_float(x.to(tl.float32), dtype)
+    elif x.dtype.is_floating() and dtype.primitive_bitwidth < 32:
+        return x.to(tl.int32).to(dtype)  # wraps like the host; a direct conversion out of range is undefined
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def exp(x):
+    return tl.exp(x)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def sqrt(x):
+    if x.dtype == tl.float32:
+        return tl.sqrt_rn(x)
+    else:
+        return tl.sqrt(x)
+
+
+@triton.jit
+def pow(x, y):
+    x, y = tl.broadcast(x, y)
+    return library.pow(x, y)
+
+
+@triton.jit
+def divide(x, y):
+    """Correctly rounded, which `/` is not: it gives 41 / 41 < 1. Integers divide toward zero."""
+    if x.dtype == tl.float32:
+        x, y = tl.broadcast(x, y)
+        return tl.div_rn(x, y)
+    elif x.dtype == tl.float64:
+        return x / y
+    else:
+        return x // y
+
+
+@triton.jit
+def remainder(x, y):
+    if x.dtype.is_floating():
+        x, y = tl.broadcast(x, y)
+        return library.fmod(x, y)
+    else:
+        return x % y
+
+
+@triton.jit
+def floor_divide(x, y):
+    quotient = x // y
+    return quotient - ((quotient * y != x) & ((x < 0) != (y < 0))).to(quotient.dtype)
+
+
+@triton.jit
+def add(x, y):
+    return x + y
+
+
+@triton.jit
+def mul(x, y):
+    return x * y
+
+
+@triton.jit
+def maximum(x, y):
+    if x.dtype.is_floating():
+        return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return tl.maximum(x, y)
+
+
+@triton.jit
+def minimum(x, y):
+    if x.dtype.is_floating():
+        return tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return tl.minimum(x, y)

@@ -1,0 +1,179 @@
+"""Index expressions, masks and memory accesses as Triton code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tensorkiln.compiler.graph import dtypes
+from tensorkiln.compiler.graph.primitives import Bound
+from tensorkiln.compiler.kernels.code import Code, Value, is_wide, type_name
+from tensorkiln.compiler.storage import Region
+from tensorkiln.plan import sizes
+from tensorkiln.plan.sizes import Atom, Size
+
+ROWS, COLUMNS, FLAT = "[:, None]", "[None, :]", ""
+
+
+class Indices:
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.accesses: list[Size] = []  # every address in a tensor that is no weight
+        self._variables: dict[Atom, Value] = {}
+        self._lanes: dict[str, Value] = {}
+        self._tails: dict[str, Value] = {}
+
+    def variable(self, stem: str, extent: Size, value: Value) -> Size:
+        """An index variable for `value`. Where the value is out of range, every use of it must be masked."""
+        variable = sizes.index(self.code.fresh(stem), extent)
+        if atom := sizes.as_atom(variable):
+            if is_wide(extent):
+                value = self.code.let("tl.cast({0}, tl.int64)", value)
+            self._variables[atom] = value
+        return variable
+
+    def program(self, extent: Size, axis: int = 0) -> Size:
+        return self.variable("program", extent, self.code.let(f"tl.program_id({axis})", stem="program"))
+
+    def lanes(self, block: int, orientation: str) -> tuple[Size, Value]:
+        """A new tile axis, over range(block)."""
+        name = self.code.fresh("lane")
+        self._lanes[name] = value = self.code.define(name, f"tl.arange(0, {block}){orientation}", 0, frozenset([name]))
+        return self.variable("lane", block, value), value
+
+    def tile(self, stem: str, extent: Size, number: Size, block: int, orientation: str) -> tuple[Size, Value]:
+        """The positions in tile `number` of range(extent). Accesses that use them are masked past the end."""
+        _, lanes = self.lanes(block, orientation)
+        value = self.code.let("{0} + {1}", self.render(number * block), lanes, stem=stem)
+        if extent % block != 0:
+            (name,) = lanes.tiles
+            self._tails[name] = self.code.let("{0} < {1}", value, self.render(extent), stem="inside")
+        return self.variable(stem, extent, value), value
+
+    def render(self, size: Size) -> Value:
+        if isinstance(size, int):
+            return Value(str(size))
+        return self.code.recall(size) or self.code.remember(size, self._sum(size))
+
+    def _sum(self, size: Size) -> Value:
+        """Adds scalars first, then each tile axis' terms, so that few additions are on whole tiles, or in loops."""
+        wide = is_wide(size) or any(is_wide(sizes.from_terms([term])) for term in sizes.terms(size))
+        partial: dict[tuple[int, int, tuple[str, ...]], Value] = {}
+        for monomial, coefficient in sizes.terms(size):
+            term = self._term(monomial, coefficient, wide)
+            key = (len(term.tiles), term.level, tuple(sorted(term.tiles)))
+            partial[key] = self.code.let("{0} + {1}", partial[key], term, stem="i") if key in partial else term
+        result, *rest = (partial[key] for key in sorted(partial, key=lambda key: (key[1], key[0])))
+        for term in rest:
+            result = self.code.let("{0} + {1}", result, term, stem="i")
+        return result
+
+    def _term(self, monomial: Sequence[Atom], coefficient: int, wide: bool) -> Value:
+        if not monomial:
+            return Value(str(coefficient))
+        result, *factors = sorted(map(self._atom, monomial), key=lambda value: len(value.tiles))
+        if wide:
+            result = self.code.let("tl.cast({0}, tl.int64)", result, stem="i")
+        # The coefficient comes last, since that is how Triton learns that an address is aligned.
+        for factor in [*factors, *([Value(str(coefficient))] if coefficient != 1 else [])]:
+            result = self.code.let("{0} * {1}", result, factor, stem="i")
+        return result
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom.name:
+            return self._variables[atom] if atom.kind == "index" else self.code.symbol(sizes.of_atom(atom))
+        left, right = atom.operands
+        let, render = self.code.let, self.render
+        if atom.kind in ("min", "max"):
+            return let(f"tl.{atom.kind}imum({{0}}, {{1}})", render(left), render(right), stem="i")
+        # Triton's division rounds toward zero, and ours down.
+        if sizes.lowest(left) >= 0 and sizes.lowest(right) >= 0:
+            return let("{0} // {1}" if atom.kind == "div" else "{0} % {1}", render(left), render(right), stem="i")
+        if isinstance(right, int):
+            turns = -(sizes.lowest(left) // right)
+            template = f"{{0}} // {right} - {turns}" if atom.kind == "div" else f"{{0}} % {right}"
+            return let(template, render(left + turns * right), stem="i")
+        quotient = let("maths.floor_divide({0}, {1})", render(left), render(right), stem="i")
+        return (
+            quotient if atom.kind == "div" else let("{0} - {1} * {2}", render(left), quotient, render(right), stem="i")
+        )
+
+    def holds(self, bounds: Iterable[Bound]) -> Value | None:
+        """Where all of `bounds` hold. None is everywhere."""
+        tests = []
+        for position, extent in bounds:
+            if isinstance(position, int) and isinstance(extent, int):
+                tests.append(self.code.let(f"tl.full((), {int(0 <= position < extent)}, tl.int1)"))
+                continue
+            if sizes.lowest(position) < 0:
+                tests.append(
+                    self.holds([(0, 0)])
+                    if isinstance(position, int)
+                    else self.code.let("{0} >= 0", self.render(position))
+                )
+            if not sizes.known_le(position + 1, extent):
+                tests.append(self.code.let("{0} < {1}", self.render(position), self.render(extent)))
+        return self.all_of(tests)
+
+    def all_of(self, tests: Iterable[Value | None]) -> Value | None:
+        result = None
+        for test in sorted(filter(None, tests), key=lambda value: (value.level, len(value.tiles))):
+            result = self.code.let("{0} & {1}", result, test, stem="mask") if result else test
+        return result
+
+    def mask(self, tiles: frozenset[str], condition: Value | None = None) -> Value | None:
+        """`condition`, in those lanes along `tiles` that are inside the kernel's domain."""
+        tiles |= condition.tiles if condition else frozenset()
+        return self.all_of([condition, *(tail for name, tail in self._tails.items() if name in tiles)])
+
+    def spread(self, offset: Value, tiles: frozenset[str]) -> Value:
+        """`offset`, broadcast along `tiles` too."""
+        for name, lanes in self._lanes.items():
+            if name in tiles - offset.tiles:
+                offset = self.code.let("{0} + {1} * 0", offset, lanes, stem="i")
+        return offset
+
+    def load_at(
+        self,
+        pointer: Value,
+        offset: Value,
+        condition: Value | None,
+        tiles: frozenset[str] = frozenset(),
+        cache: str = "",
+    ) -> Value:
+        mask = self.mask(offset.tiles | tiles, condition)
+        offset = self.spread(offset, tiles | (mask.tiles if mask else frozenset()))
+        template = (
+            "tl.load({0} + {1}" + (", {2}, 0.0" if mask else "") + (f', cache_modifier="{cache}")' if cache else ")")
+        )
+        return self.code.let(template, pointer, offset, *filter(None, [mask]), stem="x")
+
+    def load(self, region: Region, index: Sequence[Size], condition: Value | None) -> Value:
+        """In the type that arithmetic uses."""
+        pointer = self.code.pointer(region.buffer, region.dtype, "read")
+        value = self.load_at(pointer, self._offset(region, index), condition)
+        wide = dtypes.computed_as(region.dtype)
+        if wide != region.dtype or wide == dtypes.BOOL:
+            value = self.code.let(f"maths.cast({{0}}, {type_name(wide)})", value, stem="x")
+        return replace(value, zero_outside=True)
+
+    def store(
+        self, region: Region, index: Sequence[Size], value: Value, condition: Value | None = None, call: str = "store"
+    ) -> None:
+        pointer = self.code.pointer(region.buffer, region.dtype, region.access)
+        offset = self._offset(region, index)
+        mask = self.mask(offset.tiles | value.tiles, condition)
+        offset = self.spread(offset, value.tiles | (mask.tiles if mask else frozenset()))
+        stored = dtypes.UINT8 if region.dtype == dtypes.BOOL else region.dtype
+        text = (
+            value.text
+            if stored == dtypes.computed_as(stored) == region.dtype
+            else f"maths.cast({value}, {type_name(stored)})"
+        )
+        self.code.line(f"tl.{call}({pointer} + {offset}, {text}{f', {mask}' if mask else ''})")
+
+    def _offset(self, region: Region, index: Sequence[Size]) -> Value:
+        address = region.address(tuple(index))
+        if region.buffer.space != "weight":
+            self.accesses.append(address)
+        return self.render(address)

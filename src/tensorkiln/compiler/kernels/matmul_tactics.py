@@ -1,0 +1,123 @@
+"""Which tilings of a matrix product are worth trying, by a rough model of their time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.compiler.kernels.code import power_of_two
+from tensorkiln.compiler.options import Options
+from tensorkiln.plan import sizes
+from tensorkiln.plan.program import Target
+from tensorkiln.plan.sizes import Size
+
+_TIMED = (4, 6, 20, 80)  # by effort. Without timing, the spare ones stand in for those that turn out not to fit.
+_SPLITS = (1, 2, 3, 4, 6, 8, 9)
+# (m, n, bytes of depth, warps, stages). Deep pipelines on small tiles hide latency where the GPU is not full.
+_LARGE_TILES = (
+    (128, 128, 128, 4, 3), (128, 128, 128, 8, 3), (128, 128, 128, 4, 4), (128, 128, 64, 4, 4),
+    (128, 256, 128, 8, 3), (128, 256, 128, 8, 4), (256, 128, 128, 8, 3), (256, 128, 128, 8, 4),
+    (128, 64, 128, 4, 3), (128, 64, 128, 4, 4), (256, 64, 128, 8, 3), (256, 64, 128, 4, 3),
+    (64, 128, 128, 4, 3), (64, 256, 128, 4, 3), (64, 64, 128, 4, 3), (128, 64, 64, 4, 4),
+)  # fmt: skip
+_SMALL_TILES = (
+    (64, 64, 128, 4, 5), (64, 64, 256, 4, 4), (64, 32, 256, 4, 4), (64, 32, 128, 4, 8),
+    (64, 16, 256, 4, 5), (32, 32, 256, 4, 5), (16, 32, 256, 4, 5), (32, 64, 256, 4, 4),
+    (64, 128, 128, 4, 5), (128, 64, 128, 4, 5), (16, 16, 512, 2, 4),
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Tiling:
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    splits: int = 1  # programs that share one tile's depth
+    early_loads: bool = False  # load the epilogue's operands before the main loop
+
+    def __str__(self) -> str:
+        extras = f" splits={self.splits}" * (self.splits > 1) + " early" * self.early_loads
+        return f"{self.m}x{self.n}x{self.k} warps={self.warps} stages={self.stages}{extras}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: Size
+    m: Size
+    n: Size
+    depths: tuple[Size, ...]  # of each left operand
+    period: int | None  # a padded conv's channels
+    itemsize: int
+    stored_bytes: int  # per element of the result
+    triple: bool  # FP32 by three TF32 products
+
+    @property
+    def depth(self) -> Size:
+        return sizes.total(self.depths)
+
+
+def candidates(problem: Problem, options: Options) -> list[Tiling]:
+    if options.target.emulated:
+        return [_emulated(problem)]
+    fitting = {tiling: None for tiling in _tilings(problem, options.target) if _fits(tiling, problem, options)}
+    return sorted(fitting, key=lambda tiling: _cycles(tiling, problem, options.target))[: _TIMED[options.effort]]
+
+
+def _emulated(problem: Problem) -> Tiling:
+    k = _depth_step(problem, 512)
+    n = min(max(16, power_of_two(sizes.highest(problem.n))), 512)
+    return Tiling(min(max(16, power_of_two(sizes.highest(problem.m))), (1 << 19) // max(k, n)), n, k, 4, 1)
+
+
+def _depth_step(problem: Problem, wanted: int) -> int:
+    """No step may straddle two left operands."""
+    step = min(wanted, power_of_two(sizes.highest(problem.depth)))
+    if len(problem.depths) > 1:
+        step = math.gcd(step, *map(sizes.known_factor, problem.depths))
+    return max(step, 16, 32 // problem.itemsize)
+
+
+def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+    batch, m, n = (sizes.typical(size) for size in (problem.batch, problem.m, problem.n))
+    is_small = batch * m * n < target.multiprocessors * 128 * 128
+    for rows, columns, depth_bytes, warps, stages in _SMALL_TILES if is_small else _LARGE_TILES:
+        rows = min(rows, max(16, power_of_two(sizes.highest(problem.m))))
+        columns = min(columns, max(16, power_of_two(sizes.highest(problem.n))))
+        k = _depth_step(problem, depth_bytes // problem.itemsize)
+        # Steps within one tap of a conv need only a scalar offset, and steps that divide the depth need no mask.
+        even = math.gcd(k, problem.period or sizes.known_factor(problem.depth))
+        k = even if even * problem.itemsize >= 64 else k
+        steps = sizes.ceil_div(problem.depth, k)
+        tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
+        for splits in _SPLITS:
+            worthwhile = tiles * splits <= 2.3 * target.multiprocessors and sizes.typical(steps) >= 2 * splits
+            if splits == 1 or (worthwhile and steps % splits == 0):
+                room = target.shared_bytes // ((rows + columns) * k * problem.itemsize) - 2 * problem.triple
+                depth = max(min(stages, sizes.highest(steps) // splits + 1, room), 1)
+                yield Tiling(rows, columns, k, warps, depth, splits, early_loads=is_small and rows * columns <= 4096)
+
+
+def _fits(tiling: Tiling, problem: Problem, options: Options) -> bool:
+    if problem.triple and tiling.m * tiling.n > 128 * 64:  # it needs registers for both halves of each operand
+        return False
+    if options.target.arch != 90 and tiling.m * tiling.n > tiling.warps * 4096:
+        return False
+    scratch = 4 * tiling.splits * sizes.highest(problem.batch * problem.m * problem.n)
+    limit = 1 << 28 if options.workspace_bytes is None else options.workspace_bytes
+    return tiling.splits == 1 or scratch <= limit
+
+
+def _cycles(tiling: Tiling, problem: Problem, target: Target) -> float:
+    batch, m, n, depth = (max(1, sizes.typical(size)) for size in (problem.batch, problem.m, problem.n, problem.depth))
+    programs = batch * math.ceil(m / tiling.m) * math.ceil(n / tiling.n) * tiling.splits
+    steps = math.ceil(depth / tiling.k) / tiling.splits
+    step_bytes = (tiling.m + tiling.n) * tiling.k * problem.itemsize
+    # A multiprocessor does about 4,096 FP16 multiplications a cycle, and gets about 40 bytes from L2.
+    multiplying = tiling.m * tiling.n * tiling.k * problem.itemsize / 8192 * (1 if tiling.m >= 64 else 2)
+    step = max(multiplying * (3 if problem.triple else 1), step_bytes / 40, 700 / max(tiling.stages - 1, 1))
+    storing = tiling.m * tiling.n * problem.stored_bytes / 20
+    joining = 1500 + tiling.splits * tiling.m * tiling.n * 4 / 40 if tiling.splits > 1 else 0
+    return math.ceil(programs / target.multiprocessors) * (steps * step + storing + 200) + joining

@@ -1,0 +1,54 @@
+"""What all kinds of kernel have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tensorkiln.compiler.fusion import Group
+from tensorkiln.compiler.graph import indexing
+from tensorkiln.compiler.graph.primitives import Index
+from tensorkiln.compiler.kernels.code import Draft
+from tensorkiln.compiler.kernels.values import Values
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.storage import Storage
+from tensorkiln.plan import sizes
+from tensorkiln.plan.sizes import Size
+
+# The interpreter's time goes by statements, not by elements, so it gets the largest tiles that Triton allows.
+EMULATED_TILE = 1 << 18
+
+Tactic = TypeVar("Tactic")
+
+
+@dataclass(eq=False)
+class Template(ABC, Generic[Tactic]):
+    """Ways to compute one group. A tactic's `str` names it in engines and timing caches."""
+
+    group: Group
+    storage: Storage
+    options: Options
+
+    @abstractmethod
+    def tactics(self) -> list[Tactic]:
+        """Those worth timing at the options' effort, with the likeliest first."""
+
+    @abstractmethod
+    def draft(self, tactic: Tactic) -> Draft: ...
+
+    def start(self) -> Values:
+        return Values(self.group, self.storage, self.options.target)
+
+    def extent(self, axes: Sequence[int]) -> Size:
+        return sizes.product(self.group.domain[axis] for axis in axes)
+
+    def position(self, *parts: tuple[Sequence[int], Size]) -> Index:
+        """An index into the domain, from flat positions in some runs of its axes. Other axes are at 0."""
+        index: dict[int, Size] = {}
+        for axes, flat in parts:
+            index.update(
+                zip(axes, indexing.unflatten(flat, tuple(self.group.domain[axis] for axis in axes)), strict=True)
+            )
+        return tuple(index.get(axis, 0) for axis in range(len(self.group.domain)))

@@ -1,0 +1,1 @@
+"""Rewrites of the graph. `pipeline.optimize` gives their order."""

@@ -1,0 +1,29 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+import logging
+
+from tensorkiln.compiler.graph.tensor import Graph, scope
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.passes import folding, products, simplify
+
+log = logging.getLogger(__name__)
+
+PASSES = (
+    simplify.simplify,  # first, so that the others see one spelling
+    folding.fold_scales,
+    folding.merge_summed_convs,  # once the scales are in the weights, only biases stand between the convs and their sum
+    simplify.relax_divisions,
+    products.lower_products,  # last, since it hides convs behind views
+    simplify.share_repeats,  # such as the copies that two convs want of one input
+)
+
+
+def optimize(graph: Graph, options: Options) -> Graph:
+    with scope(effects=[]):
+        for run in PASSES:
+            graph = run(graph, options)
+            if log.isEnabledFor(logging.DEBUG - 1):
+                log.log(logging.DEBUG - 1, "After %s:\n%s", run.__name__, "\n".join(map(repr, graph.tensors())))
+    return graph

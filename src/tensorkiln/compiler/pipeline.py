@@ -1,0 +1,98 @@
+"""The compiler's steps, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from tensorkiln.compiler import precision
+from tensorkiln.compiler.arena import place_buffers
+from tensorkiln.compiler.graph import dtypes, indexing
+from tensorkiln.compiler.graph.primitives import MatMul
+from tensorkiln.compiler.graph.tensor import Graph, ancestors, origins_of
+from tensorkiln.compiler.importer import import_model
+from tensorkiln.compiler.kernels.template import Template
+from tensorkiln.compiler.lowering import Lowering
+from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.storage import Region, Storage
+from tensorkiln.compiler.tuning.tuner import Choice, Tuner
+from tensorkiln.errors import ModelError
+from tensorkiln.plan import sizes
+from tensorkiln.plan.dtypes import numpy_dtype
+from tensorkiln.plan.program import Buffer, Kernel, Launch, Plan, Program, TensorSpec, map_steps, walk
+
+
+def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], options: Options) -> Plan:
+    """One program for each profile, which gives the inputs' shapes."""
+    with Tuner(options) as tuner:
+        lowering = Lowering(Storage(), options)
+        output_names = [output.name or "" for output in model.graph.outputs]
+        programs = []
+        for done, inputs in enumerate(profiles):
+            options.progress("Optimizing", done, len(profiles))
+            programs.append(_lower(import_model(model, inputs), inputs, output_names, lowering))
+        options.progress("Optimizing", len(profiles), len(profiles))
+        templates = [step for program in programs for step in walk(program.steps) if isinstance(step, Template)]
+        choices = tuner.choose(templates, sum(weight.nbytes for weight in lowering.storage.weights))
+
+    kernels: dict[Kernel, int] = {}
+    for number, program in enumerate(programs):
+        steps = map_steps(program.steps, lambda x: _launch(x, choices[x], kernels) if isinstance(x, Template) else x)
+        steps, arena_bytes, counter_bytes = place_buffers(steps)
+        programs[number] = replace(program, steps=steps, arena_bytes=arena_bytes, counter_bytes=counter_bytes)
+    storage = lowering.storage
+    return Plan(
+        options.target,
+        _precision(programs, options),
+        tuple(programs),
+        tuple(kernels),
+        tuple(storage.weights),
+        tuple(storage.faults),
+    )
+
+
+def _lower(graph: Graph, inputs: tuple[TensorSpec, ...], output_names: list[str], lowering: Lowering) -> Program:
+    outputs = tuple(
+        TensorSpec(name, x.dtype.name, x.shape) for name, x in zip(output_names, graph.outputs, strict=True)
+    )
+    regions = (
+        [_region(space, *entry) for entry in enumerate(specs)]
+        for space, specs in (("input", inputs), ("output", outputs))
+    )
+    return Program(inputs, outputs, tuple(lowering.lower(graph, *regions)), 0, 0)
+
+
+def _region(space: Any, number: int, spec: TensorSpec) -> Region:
+    dtype = numpy_dtype(spec.dtype)
+    if dtype not in dtypes.TRITON_NAMES:
+        raise ModelError(f"The {space} {spec.name!r} has the type {spec.dtype}, which is not supported.")
+    return Region(
+        Buffer(space, number, sizes.product(spec.shape) * dtype.itemsize), dtype, indexing.dense_strides(spec.shape)
+    )
+
+
+def _launch(template: Template[Any], choice: Choice, kernels: dict[Kernel, int]) -> Launch:
+    group, storage = template.group, template.storage
+    live = set(group.live)
+    reached = ancestors(group.live, lambda x: x not in live and storage.region(x) is not None)
+    computed = [x for x in reached if x in live or (x.inputs and storage.region(x) is None)]
+    if isinstance(group.root.op, MatMul):
+        label = group.root.op.precision or ""
+    else:
+        written = [region.dtype for _, region in group.stores] or [storage.results[group.root][0].dtype]
+        label = _short_name(min(written, key=lambda dtype: (not dtypes.is_float(dtype), dtype.itemsize)))
+    number = kernels.setdefault(choice.kernel, len(kernels))
+    return Launch(number, choice.draft.grid, choice.draft.arguments, origins_of(computed), label, choice.tactic)
+
+
+def _short_name(dtype: Any) -> str:
+    return dtypes.TRITON_NAMES[dtype][1] if dtypes.is_float(dtype) else dtype.name
+
+
+def _precision(programs: Sequence[Program], options: Options) -> str:
+    """As asked, or else the narrowest float type that the model's own types led to."""
+    used = {step.precision for program in programs for step in walk(program.steps) if isinstance(step, Launch)}
+    return options.precision or next((name for name in reversed(precision.STORED_AS) if name in used), "fp32")

@@ -1,0 +1,60 @@
+"""Runs Triton's compiler. This module is imported only in worker processes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from tensorkiln.plan.program import Kernel, Target
+from tensorkiln.runtime.sources import load_module
+
+
+def start() -> None:
+    """Called early, so that Triton's import and the hash of its files overlap the graph's passes."""
+    triton.runtime.cache.triton_key()
+
+
+def build(kernel: Kernel, stages: int, target: Target) -> Kernel | str:
+    """The kernel with its cubin, or why it can't be had."""
+    try:
+        compiled = _compile(kernel, stages, target)
+    except Exception as error:  # Triton has no one type for its failures, and they don't all pickle
+        causes = [error, *filter(None, [error.__cause__])]
+        return "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes)
+    if compiled.metadata.shared > target.shared_bytes:
+        return f"it needs {compiled.metadata.shared} bytes of shared memory, and the GPU has {target.shared_bytes}"
+    if compiled.metadata.global_scratch_size:
+        return "it needs scratch memory from Triton's own runtime"
+    entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
+    assert entry is not None
+    return replace(
+        kernel,
+        source="",
+        cubin=compiled.asm["cubin"],
+        warps=compiled.metadata.num_warps,
+        shared_bytes=compiled.metadata.shared,
+        hidden_parameters=entry[1].count(".param") - len(kernel.parameters),
+    )
+
+
+def ptx(kernel: Kernel, stages: int, target: Target) -> str:
+    return _compile(kernel, stages, target).asm["ptx"]
+
+
+def _compile(kernel: Kernel, stages: int, target: Target) -> CompiledKernel:
+    function = getattr(load_module(kernel.source), kernel.name)
+    aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(kernel.parameters) if kind[0] == "*"}
+    source = ASTSource(function, dict(zip(function.arg_names, kernel.parameters, strict=True)), {}, aligned)
+    options = {"num_warps": kernel.warps, "num_stages": stages, "enable_fp_fusion": True, "enable_reflect_ftz": False}
+    knobs = triton.knobs
+    with knobs.nvidia.scope(), knobs.compilation.scope():
+        knobs.compilation.disable_line_info = True
+        # A cubin loads on any driver of its assembler's major version. Triton ships an older and a newer assembler.
+        if int(knobs.nvidia.ptxas_blackwell.version.split(".")[0]) > target.driver_version // 1000:
+            knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
+            options["ptx_version"] = triton.backends.nvidia.compiler.ptx_get_version(knobs.nvidia.ptxas.version)
+        return triton.compile(source, target=GPUTarget("cuda", target.arch, 32), options=options)

@@ -1,0 +1,55 @@
+"""The tactics of one kernel as plain data, for the process that times them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tensorkiln.plan import sizes
+from tensorkiln.plan.program import Buffer, Kernel, Pointer
+
+if TYPE_CHECKING:
+    from tensorkiln.compiler.kernels.code import Draft
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a buffer, at the sizes that the engine is tuned for."""
+
+    name: tuple[str, int]
+    nbytes: int
+    element: str  # Triton's name for the type
+    is_rotated: bool  # each launch gets another copy, which is not in L2
+    is_result: bool
+
+
+@dataclass(frozen=True)
+class Entrant:
+    kernel: Kernel
+    grid: tuple[int, ...]
+    arguments: tuple[Slot | int, ...]
+
+
+def prepare(entrants: Sequence[tuple[Draft, Kernel]], cold_weights: bool) -> list[Entrant]:
+    # A buffer that only some tactics have is their scratch memory.
+    shared = set.intersection(*({x.buffer for x in draft.arguments if isinstance(x, Pointer)} for draft, _ in entrants))
+
+    def slot(buffer: Buffer, access: str, parameter: str) -> Slot:
+        is_result = access != "read" and buffer in shared and buffer.space in ("arena", "output")
+        nbytes = max(sizes.typical(buffer.nbytes), 0)
+        return Slot(
+            (buffer.space, buffer.number), nbytes, parameter[1:], cold_weights and buffer.space == "weight", is_result
+        )
+
+    return [
+        Entrant(
+            kernel,
+            tuple(map(sizes.typical, draft.grid)),
+            tuple(
+                slot(x.buffer, x.access, parameter) if isinstance(x, Pointer) else sizes.typical(x)
+                for x, parameter in zip(draft.arguments, draft.parameters, strict=True)
+            ),
+        )
+        for draft, kernel in entrants
+    ]
