@@ -1,4 +1,4 @@
-"""Real Caffe models. The emulator is too slow to run the large ones in every test run."""
+"""Real Caffe models."""
 
 import subprocess
 import sys
@@ -15,7 +15,6 @@ Image = pytest.importorskip("PIL.Image")
 
 MNIST_FILES = ("mnist.prototxt", "mnist.caffemodel", "mnist_mean.binaryproto")
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-SLOW_EMULATOR = pytest.param("emulator", marks=pytest.mark.slow)
 
 
 def mnist(data):
@@ -81,7 +80,6 @@ def test_model_matches_opencv(data, name):
 
 
 @pytest.mark.parametrize("name", INPUTS)
-@pytest.mark.parametrize("device", [SLOW_EMULATOR, CUDA])
 def test_model_compiles(data, name, device):
     _, network, x = load(data, name)
     outputs = tk.build(network, device=device, shapes={"data": x.shape}, effort=0).run(x)
