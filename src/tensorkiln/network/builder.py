@@ -37,7 +37,9 @@ class Builder:
         """Add a copy of `array`, in its own type."""
         name = self._claim(name) if name else self._tensor_names.fresh("constant")
         tensor = ir.tensor(np.array(array, order="C"), name=name)
-        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+        value = ir.Value(
+            name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+        )
         self.model.graph.register_initializer(value)
         return Tensor(self, value)
 

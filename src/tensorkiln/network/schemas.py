@@ -35,7 +35,7 @@ def split_arguments(
     input_names = [formal.name for formal in schema.inputs]
     for keyword, argument in keywords.items():
         if keyword in schema.attributes:
-            kind = ir.AttributeType(schema.attributes[keyword].type.value)
+            kind = ir.AttributeType(int(schema.attributes[keyword].type))  # type: ignore[call-overload]
             attributes.append(make_attribute(keyword, argument, kind))
         elif keyword in input_names[len(positional) :]:
             place = input_names.index(keyword)
