@@ -54,6 +54,8 @@ def _size_inputs(graph: ir.Graph) -> set[str | None]:
             found.add(value)
             if (node := value.producer()) is not None and node.op_type not in ("Shape", "Size"):
                 pending += node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+                bodies = [each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+                pending += [output for body in bodies for output in body.outputs]
     return {value.name for value in found}
 
 

@@ -28,16 +28,12 @@ from tensorkiln.runtime.workers import shared_pool
 from tests.support import reference
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-# Where we miss these cases' values, we must give ONNX Runtime's, and they don't count as passed.
-DISPUTED = re.compile(
-    # ONNX's releases 1.23 and 1.24 expect different values.
-    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-    r"|resize_downsample_scales_(cubic|linear)_align_corners"
-    # The expanded graph adds a tiny number to 1, and is expected not to lose it.
-    r"|logsoftmax_small_log_probability_.*_expanded"
-)
-# These expect the rounding noise of an FP32 transform, 2e-7, where the true value is 0.
-ABSOLUTE_TOLERANCES = {"test_dft_inverse": 1e-6, "test_dft_inverse_opset19": 1e-6}
+# ONNX's releases 1.23 and 1.24 expect different values for these. Where we miss them, we must give ONNX Runtime's.
+DISPUTED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 TRAINING_DOMAIN = "ai.onnx.preview.training"
 
 
@@ -68,7 +64,7 @@ def exclusion(case):
     return None
 
 
-class NotFoldedError(Exception):
+class SkippedError(Exception):
     pass
 
 
@@ -76,34 +72,28 @@ def folded(model, inputs):
     """The outputs that the importer works out on the host when every input is a constant."""
     network = tk.Network(model)
     if not all(isinstance(value.type, ir.TensorType) for value in network.model.graph.inputs):
-        raise NotFoldedError
+        raise SkippedError
     values = {x.name: backend.as_array(array) for x, array in zip(network.inputs, inputs, strict=True)}
     outputs = [computed(x) for x in import_model(backend.with_constants(network, values).model, ()).outputs]
     if any(x.value is None for x in outputs):
-        raise NotFoldedError
+        raise SkippedError
     return [x.value.astype(x.dtype) for x in outputs]
 
 
 def run_case(name, device, deadline=float("inf")):
-    """A record whose "outcome" is passed, refused, disputed, wrong, crashed or skipped. "fold" is the host alone."""
+    """A record of the outcome: that of `judge`, or refused, crashed or skipped. The device "fold" is the host alone."""
     case, started = all_cases()[name], time.time()
-    outcome, message = "passed", ""
     try:
         if started > deadline:
-            raise NotFoldedError
-        for inputs, expected in case.data_sets:
-            if device == "fold":
-                actual = folded(case.model, inputs)
-            else:
-                actual = backend.run_model(case.model, inputs, device, effort=0, cache_dir=None)
-            if exclusion(case) == "random output":  # only types and shapes can agree
-                actual, expected = ([np.zeros_like(x) for x in outputs] for outputs in (actual, expected))
-            if message := difference(case, actual, expected):
-                is_disputed = DISPUTED.search(name) and agrees_with_runtime(case, inputs, actual)
-                outcome = "disputed" if is_disputed else "wrong"
-                break
-    except NotFoldedError:
-        outcome = "skipped"
+            raise SkippedError
+        ((inputs, expected),) = case.data_sets
+        if device == "fold":
+            actual = folded(case.model, inputs)
+        else:
+            actual = backend.run_model(case.model, inputs, device, effort=0, cache_dir=None)
+        outcome, message = judge(case, actual, [backend.as_array(x) for x in expected])
+    except SkippedError:
+        outcome, message = "skipped", ""
     except Exception as error:
         # A refusal is deliberate: one that wraps another exception is an accident.
         is_refusal = isinstance(error, tk.ModelError) and error.__cause__ is None
@@ -118,19 +108,34 @@ def run_case(name, device, deadline=float("inf")):
     }
 
 
-def difference(case, actual, expected):
-    """By ONNX's own comparison, at the case's own tolerances."""
-    atol = ABSOLUTE_TOLERANCES.get(case.name, case.atol)
+def judge(case, actual, expected):
+    """Passed, by ONNX's comparison at the case's tolerances; or else close, disputed or wrong, with the difference."""
+    if exclusion(case) == "random output":  # only types and shapes can agree
+        actual, expected = ([np.zeros_like(x) for x in outputs] for outputs in (actual, expected))
+    if not (message := difference(actual, expected, case.rtol, case.atol)):
+        return "passed", ""
+    # Some cases expect their own rounding errors, such as 2e-7 where the true value is 0.
+    pairs = zip(actual, expected, strict=True)
+    if not any(difference([a], [b], case.rtol, case.atol + rounding_noise(b)) for a, b in pairs):
+        return "close", message
+    if case.name in DISPUTED:
+        feeds = {value.name: x for value, x in zip(case.model.graph.input, case.data_sets[0][0], strict=True)}
+        if not difference(actual, list(reference(case.model, feeds).values()), case.rtol, case.atol):
+            return "disputed", message
+    return "wrong", message
+
+
+def rounding_noise(array):
+    """Two steps in the last digit of the largest value."""
+    return 2 * float(np.spacing(np.abs(array[np.isfinite(array)]).max(initial=0))) if array.dtype.kind == "f" else 0
+
+
+def difference(actual, expected, rtol, atol):
     try:
-        Runner.assert_similar_outputs([backend.as_array(x) for x in expected], actual, case.rtol, atol)
+        Runner.assert_similar_outputs(expected, actual, rtol, atol)
     except AssertionError as error:
         return " ".join(str(error).split())
     return ""
-
-
-def agrees_with_runtime(case, inputs, actual):
-    feeds = {value.name: array for value, array in zip(case.model.graph.input, inputs, strict=True)}
-    return not difference(case, actual, reference(case.model, feeds).values())
 
 
 def run_all(names, device, jobs, seconds):
@@ -159,8 +164,8 @@ def main():
     records = []
     for record in run_all(names, options.device, options.jobs, options.seconds):
         records.append(record)
-        if record["outcome"] in ("wrong", "crashed") or (record["outcome"] == "refused" and not record["excluded"]):
-            print(f"{record['outcome']:8}{record['name']}: {record['message'][:300]}", flush=True)
+        if record["outcome"] in ("wrong", "crashed") or (record["message"] and not record["excluded"]):
+            print(f"{record['outcome']:9}{record['name']}: {record['message'][:300]}", flush=True)
     records.sort(key=lambda record: record["name"])
     if options.json:
         report = {"device": options.device, "onnx": onnx.__version__, "cases": records}

@@ -31,7 +31,8 @@ def generated(report):
     outcomes = collections.Counter(case["outcome"] for case in counted)
     names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if schema.domain == ""})
     others = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common() if outcome != "passed")
-    yield f"{sum(support(name) != 'no' for name in names)} of ONNX {onnx.__version__}'s {len(names)} operators are supported."
+    supported = sum(support(name) != "no" for name in names)
+    yield f"{supported} of ONNX {onnx.__version__}'s {len(names)} operators are supported."
     yield (
         f"Of ONNX {report['onnx']}'s {len(counted):,} counted node tests, {outcomes['passed']:,} "
         f"({outcomes['passed'] / len(counted):.1%}) pass on `{report['device']}`. The others: {others}."

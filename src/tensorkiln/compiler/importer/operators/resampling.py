@@ -58,9 +58,12 @@ class Axis:
             return at * last / gaps
         if self.mode in ("asymmetric", "tf_half_pixel_for_nn"):
             return (at if self.mode == "asymmetric" else at + 0.5) / self.scale
-        centres = (at + 0.5) / self.scale - 0.5
         if self.mode == "half_pixel_symmetric":
-            return centres + (1 - self.length / (self.scale * self.extent)) * self.extent * 0.5
+            offset = (1 - self.length / (self.scale * self.extent)) * self.extent * 0.5
+            # In doubles, as in ONNX Runtime, so that ties between two nearest pixels fall the same way.
+            offset, at, scale = (ops.cast(x, dtypes.FLOAT64) for x in (offset, at, self.scale))
+            return ops.cast(offset + (at + 0.5) / scale - 0.5, dtypes.FLOAT32)
+        centres = (at + 0.5) / self.scale - 0.5
         if self.mode == "pytorch_half_pixel" and sizes.lowest(self.length) <= 1:
             return ops.apply("where", is_single, 0, centres)
         return centres
