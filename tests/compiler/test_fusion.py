@@ -31,7 +31,8 @@ def test_a_reader_of_other_positions_gets_a_kernel_of_its_own(device):
 
 def test_concat_costs_no_kernel(device):
     model = after_conv(
-        "d = Conv<pads=[1,1,1,1]>(c, v) j = Concat<axis=1>(c, d) e = Conv(j, u) k = Concat<axis=1>(c, d, e) y = Conv(k, t)",
+        "d = Conv<pads=[1,1,1,1]>(c, v) j = Concat<axis=1>(c, d) e = Conv(j, u) "
+        "k = Concat<axis=1>(c, d, e) y = Conv(k, t)",
         u=random_array(8, 32, 1, 1) / 6,
         t=random_array(8, 40, 1, 1) / 6,
     )
