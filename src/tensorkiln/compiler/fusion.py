@@ -13,6 +13,7 @@ from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.functions import FUNCTIONS
 from tensorkiln.compiler.graph.primitives import (
     Arrange,
+    Attention,
     Concat,
     Constant,
     Custom,
@@ -93,7 +94,7 @@ class _Fuser:
                 self._latest[tensor] = len(self.fusion.units)
                 self.fusion.units.append(tensor)
                 self._first_open = len(self.fusion.units)
-            case Custom() | MatMul():
+            case Custom() | Attention() | MatMul():
                 self._start(tensor, tensor)
             case Scatter():
                 self._assemble(tensor, [self._copy(tensor.inputs[0], tensor)])

@@ -11,6 +11,7 @@ from tensorkiln.compiler import precision
 from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import (
     Arrange,
+    Attention,
     Concat,
     Constant,
     Elementwise,
@@ -83,6 +84,10 @@ def _natural_order(tensor: Tensor, layouts: Layouts) -> Order:
             return order
         case MatMul(kind="conv"):
             return (1, 0, 2)  # the groups of a pixel are next to each other
+        case Attention() if tensor.rank > 3:  # the heads of a token too
+            return (0, tensor.rank - 2, *range(1, tensor.rank - 2), tensor.rank - 1)
+        case Attention():
+            return (*(axis for axis in layouts.order[tensor.inputs[0]] if axis != tensor.rank - 1), tensor.rank - 1)
         case View():
             source, index, _ = indexing.through_views(tensor, indexing.axes(tensor.shape))
             if source is tensor:  # padded with a fill of its own

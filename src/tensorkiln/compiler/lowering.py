@@ -9,6 +9,7 @@ from typing import Any
 from tensorkiln.compiler.fusion import Group, fuse
 from tensorkiln.compiler.graph import constants, dtypes, indexing, primitives
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, scope
+from tensorkiln.compiler.kernels.attention import FlashAttention
 from tensorkiln.compiler.kernels.custom import HandWritten
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.pointwise import Pointwise
@@ -54,6 +55,8 @@ class Lowering:
         match group.root.op:
             case primitives.MatMul():
                 kind = Product
+            case primitives.Attention():
+                kind = FlashAttention
             case primitives.Reduce(window=False):
                 kind = Reduction
             case primitives.Custom():

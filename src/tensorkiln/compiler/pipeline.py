@@ -11,7 +11,7 @@ import onnx_ir as ir
 from tensorkiln.compiler import precision
 from tensorkiln.compiler.arena import place_buffers
 from tensorkiln.compiler.graph import dtypes, indexing
-from tensorkiln.compiler.graph.primitives import MatMul
+from tensorkiln.compiler.graph.primitives import Attention, MatMul
 from tensorkiln.compiler.graph.tensor import Graph, ancestors, origins_of
 from tensorkiln.compiler.importer import import_model
 from tensorkiln.compiler.kernels.template import Template
@@ -79,7 +79,7 @@ def _launch(template: Template[Any], choice: Choice, kernels: dict[Kernel, int])
     live = set(group.live)
     reached = ancestors(group.live, lambda x: x not in live and storage.region(x) is not None)
     computed = [x for x in reached if x in live or (x.inputs and storage.region(x) is None)]
-    if isinstance(group.root.op, MatMul):
+    if isinstance(group.root.op, MatMul | Attention):
         label = group.root.op.precision or ""
     else:
         written = [region.dtype for _, region in group.stores] or [storage.results[group.root][0].dtype]

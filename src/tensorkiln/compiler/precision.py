@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.compiler.graph import dtypes
 from tensorkiln.compiler.graph.primitives import (
     Arrange,
+    Attention,
     Concat,
     Constant,
     Conv,
@@ -78,7 +79,7 @@ def exact_tensors(graph: Graph) -> set[Tensor]:
             truncates
             or _function(tensor) in _DISCONTINUOUS
             or isinstance(tensor.op, Custom)  # these sort, threshold and take coordinates
-            or (tensor in exact and not isinstance(tensor.op, Conv | MatMul))
+            or (tensor in exact and not isinstance(tensor.op, Conv | MatMul | Attention))
         ):
             exact.update(x for x in tensor.inputs if dtypes.is_float(x.dtype))
     return exact
@@ -122,7 +123,7 @@ def _operand_types(graph: Graph) -> dict[Tensor, np.dtype]:
 
 def _needs_range(tensor: Tensor, wide: set[Tensor]) -> bool:
     match tensor.op:
-        case MatMul():
+        case MatMul() | Attention():
             return tensor.op.precision in ("fp32", "tf32")
         case Input():
             return tensor.dtype not in dtypes.HALVES

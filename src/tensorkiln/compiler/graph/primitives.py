@@ -117,6 +117,19 @@ class MatMul(Op):
     kind: str = "matmul"  # the kernel's name
 
 
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """softmax(scores(q·kᵀ * scale, *operands))·v, from q [..., m, d], k [..., n, d], v [..., n, e] and the operands.
+
+    `scores` is elementwise, on scalars; its operands broadcast to [..., m, n]. The scale is positive.
+    """
+
+    precision: str
+    scale: float
+    scores: Graph
+    guarded: bool  # a softmax that is NaN counts as zeros
+
+
 @dataclass(frozen=True)
 class Arrange(Op):
     """Its input, in memory as `dtype`, with axes in `order` from outermost to innermost.

@@ -60,7 +60,7 @@ class Values:
         elif isinstance(tensor.op, Elementwise):
             index = self.index_of(tensor)
             operands = [self.member(x) if x in inside else self.broadcast(x, index, ()) for x in tensor.inputs]
-            value = self._apply(tensor, operands)
+            value = self.apply(tensor, operands)
         else:  # a view or an Arrange, which only moves the value
             value = self.member(inside[0])
         return self.code.remember(key, value)
@@ -95,7 +95,7 @@ class Values:
     def _compute(self, tensor: Tensor, index: Index, bounds: Bounds) -> Value:
         match tensor.op:
             case Elementwise():
-                return self._apply(tensor, [self.broadcast(operand, index, bounds) for operand in tensor.inputs])
+                return self.apply(tensor, [self.broadcast(operand, index, bounds) for operand in tensor.inputs])
             case Arrange():
                 return self.at(tensor.inputs[0], index, bounds)
             case View(fill=fill):
@@ -117,7 +117,7 @@ class Values:
                 return self.literal(constants.uniform_value(tensor), tensor.dtype)
         raise AssertionError(f"{tensor} is neither stored nor inlined")
 
-    def _apply(self, tensor: Tensor, operands: list[Value]) -> Value:
+    def apply(self, tensor: Tensor, operands: list[Value]) -> Value:
         assert isinstance(tensor.op, Elementwise)
         template = FUNCTIONS[tensor.op.function].triton.replace("{type}", type_name(tensor.dtype))
         if tensor.op.function == "cast" and dtypes.computed_as(tensor.dtype) != tensor.dtype:

@@ -6,7 +6,7 @@ import logging
 
 from tensorkiln.compiler.graph.tensor import Graph, scope
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.passes import folding, products, simplify
+from tensorkiln.compiler.passes import attention, folding, products, simplify
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +14,7 @@ PASSES = (
     simplify.simplify,  # first, so that the others see one spelling
     folding.fold_scales,
     folding.merge_summed_convs,  # once the scales are in the weights, only biases stand between the convs and their sum
+    attention.fuse_attention,
     simplify.relax_divisions,
     products.lower_products,  # last, since it hides convs behind views
     simplify.share_repeats,  # such as the copies that two convs want of one input

@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from tensorkiln.compiler import precision
 from tensorkiln.compiler.graph import dtypes, indexing, ops
-from tensorkiln.compiler.graph.primitives import Concat, Constant, Elementwise, Require, View
+from tensorkiln.compiler.graph.functions import FUNCTIONS
+from tensorkiln.compiler.graph.primitives import Concat, Constant, Elementwise, Iota, Require, View
 from tensorkiln.compiler.graph.tensor import Graph, Tensor
 from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.passes.patterns import compact
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
@@ -21,7 +23,8 @@ def simplify(graph: Graph, options: Options) -> Graph:
     def rule(tensor: Tensor, _: Tensor) -> Tensor | None:
         match tensor.op:
             case Elementwise(function):
-                return _without_neutral(tensor, function) or _without_broadcasts(tensor)
+                simpler = _without_neutral(tensor, function) or _settled_comparison(tensor, function)
+                return simpler or _without_broadcasts(tensor)
             case Concat(axis):
                 return _flat_concat(tensor, axis)
             case View():
@@ -69,22 +72,29 @@ def _without_neutral(tensor: Tensor, function: str) -> Tensor | None:
 
 
 def _without_broadcasts(tensor: Tensor) -> Tensor | None:
-    """f(expand(a), b) = f(a, b), where b has the whole shape"""
+    """f(expand(a), expand(b)) = expand(f(a, b))"""
+    inputs = tuple(map(compact, tensor.inputs))
+    if inputs == tensor.inputs:
+        return None
+    shape = ops.broadcast_shapes(*(x.shape for x in inputs))
+    return ops.broadcast_to(replace(tensor, inputs=inputs, shape=shape), tensor.shape)
 
-    def source(x: Tensor) -> Tensor:
-        if isinstance(x.op, View) and x.inputs[0].rank == x.rank and not x.op.bounds:
-            inner = x.inputs[0]
-            is_spread = all(own in (1, extent) for own, extent in zip(inner.shape, x.shape, strict=True))
-            if is_spread and x.op.index == indexing.broadcast_index(indexing.axes(x.shape), inner.shape):
-                return inner
-        return x
 
-    inputs = tuple(map(source, tensor.inputs))
-    return (
-        replace(tensor, inputs=inputs)
-        if inputs != tensor.inputs and any(x.shape == tensor.shape for x in inputs)
-        else None
-    )
+def _settled_comparison(tensor: Tensor, function: str) -> Tensor | None:
+    """A comparison of positions and numbers that their ranges decide, such as arange(n) >= 0."""
+    definition = FUNCTIONS[function]
+    if not definition.compares or definition.on_sizes is None or tensor.inputs[0].dtype != dtypes.INT64:
+        return None
+    sides = []
+    for x in tensor.inputs:
+        source, index, bounds = indexing.through_views(x, indexing.axes(x.shape))
+        if isinstance(source.op, Iota) and not bounds:
+            sides += indexing.bind([source.op.value], indexing.axes(source.shape), index)
+        elif (number := ops.uniform_value(x)) is not None:
+            sides.append(number)
+    if len(sides) < 2 or (truth := definition.on_sizes(*sides)) is None:
+        return None
+    return ops.broadcast_to(ops.constant(truth, dtypes.BOOL), tensor.shape)
 
 
 def _undone_view(view: Tensor) -> Tensor | None:

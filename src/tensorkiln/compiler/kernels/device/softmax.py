@@ -1,0 +1,33 @@
+"""A softmax-weighted sum of values, taken a block of keys at a time."""
+
+import triton
+import triton.language as tl
+
+from tensorkiln.compiler.kernels.device import maths
+
+
+@triton.jit
+def accumulate(scores, values, peak, total, weighted, rate: tl.constexpr, moderate: tl.constexpr, mode: tl.constexpr):
+    """Each row's peak, sum of powers and weighted sum, after these keys. A power is 2 ** ((score - peak) * rate).
+
+    `moderate` scores hold no mask such as -3.4e38, which would overflow if it were scaled before the peak is taken off.
+    """
+    new_peak = maths.maximum(peak, tl.reduce(scores, 1, maths.maximum))
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # all keys so far are masked
+    if moderate:
+        powers = tl.exp2(scores * rate - (shift * rate)[:, None])
+    else:
+        powers = tl.exp2((scores - shift[:, None]) * rate)
+    decay = tl.exp2((peak - shift) * rate)
+    total = total * decay + tl.reduce(powers, 1, maths.add)
+    weighted = maths.dot(maths.cast(powers, values.dtype), values, weighted * decay[:, None], mode)
+    return new_peak, total, weighted
+
+
+@triton.jit
+def normalize(total, weighted, guarded: tl.constexpr):
+    """A row whose softmax is NaN, as when all its scores are -inf, gives NaN, or zeros if `guarded`."""
+    result = weighted * (1 / total)[:, None]
+    if guarded:
+        result = tl.where((total > 0)[:, None], result, 0.0)
+    return result

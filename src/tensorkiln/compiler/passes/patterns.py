@@ -1,0 +1,54 @@
+"""Small questions that passes ask of a tensor."""
+
+from __future__ import annotations
+
+from tensorkiln.compiler.graph import dtypes, indexing, ops
+from tensorkiln.compiler.graph.primitives import Elementwise, View
+from tensorkiln.compiler.graph.tensor import Tensor
+from tensorkiln.plan import sizes
+
+
+def operands_of(tensor: Tensor, function: str) -> tuple[Tensor, ...]:
+    """None of them, unless `tensor` is that elementwise function."""
+    return tensor.inputs if tensor.op == Elementwise(function) else ()
+
+
+def with_number(tensor: Tensor, function: str) -> tuple[Tensor, float] | None:
+    """(x, c), if `tensor` is function(x, c) for a number c. Sums and products may be written either way round."""
+    operands = operands_of(tensor, function)
+    for x, other in (operands, operands[::-1])[: 2 if function in ("add", "mul") else 1] if operands else ():
+        if x.shape == tensor.shape and (number := ops.uniform_value(other)) is not None:
+            return x, number
+    return None
+
+
+def scaled(tensor: Tensor) -> tuple[Tensor, float] | None:
+    """(x, c), if `tensor` is the float x * c, or x / (1 / c)."""
+    if not dtypes.is_float(tensor.dtype):
+        return None
+    quotient = with_number(tensor, "div")
+    return (quotient[0], 1 / quotient[1]) if quotient and quotient[1] else with_number(tensor, "mul")
+
+
+def compact(x: Tensor) -> Tensor:
+    """`x` at size 1 along the axes where it only repeats itself, so that it broadcasts back to `x`."""
+    if 0 in x.shape:
+        return x
+    if (value := x.value) is not None:
+        for axis in range(value.ndim):
+            first, last = (value.take([at], axis) for at in (0, -1))
+            if first.tobytes() == last.tobytes() and (value == first).all():
+                value = first
+        return x if value.shape == x.shape else ops.constant(value, x.dtype)
+    if not isinstance(x.op, View):
+        return x
+    variables = indexing.axes(x.shape)
+    source, index, bounds = indexing.through_views(x, variables)
+    if bounds or isinstance(source.op, View):
+        return x
+    used = frozenset().union(*map(sizes.variables, index))
+    shape = tuple(
+        extent if sizes.as_atom(at) in used or sizes.lowest(extent) < 1 else 1
+        for at, extent in zip(variables, x.shape, strict=True)
+    )
+    return x if shape == x.shape else ops.view(source, shape, lambda *at: indexing.bind(index, variables, at))
