@@ -24,12 +24,17 @@ if TYPE_CHECKING:
     from tensorkiln.network.caffe.convert import from_caffe as from_caffe
     from tensorkiln.network.network import Network as Network
     from tensorkiln.network.tensor import Tensor as Tensor
+    from tensorkiln.plan.images import ImageInput as ImageInput
     from tensorkiln.runtime.backend import Pending as Pending
     from tensorkiln.runtime.context import Context as Context
     from tensorkiln.runtime.cuda.array import DeviceArray as DeviceArray
     from tensorkiln.runtime.engine import Engine as Engine
     from tensorkiln.runtime.loading import inspect as inspect
     from tensorkiln.runtime.loading import load as load
+    from tensorkiln.vision.files import Video as Video
+    from tensorkiln.vision.files import image_files as image_files
+    from tensorkiln.vision.host import preprocess as preprocess
+    from tensorkiln.vision.transform import Transform as Transform
 
 # Names load on first use, so that running an engine imports neither the compiler nor onnx.
 _MODULES = {
@@ -40,6 +45,7 @@ _MODULES = {
     "Engine": "runtime.engine",
     "EngineFileError": "errors",
     "Error": "errors",
+    "ImageInput": "plan.images",
     "InputError": "errors",
     "ModelError": "errors",
     "Network": "network.network",
@@ -47,11 +53,15 @@ _MODULES = {
     "Pending": "runtime.backend",
     "Range": "build.shapes",
     "Tensor": "network.tensor",
+    "Transform": "vision.transform",
     "Verification": "build.differences",
+    "Video": "vision.files",
     "build": "build.api",
     "from_caffe": "network.caffe.convert",
+    "image_files": "vision.files",
     "inspect": "runtime.loading",
     "load": "runtime.loading",
+    "preprocess": "vision.host",
     "verify": "build.verify",
 }
 

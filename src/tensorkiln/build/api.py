@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tensorkiln.build import request as options
 from tensorkiln.build.cache import Cache
+from tensorkiln.build.images import Preprocess, read_preprocess
 from tensorkiln.build.keys import engine_key
 from tensorkiln.build.shapes import Shapes, read_shapes
 from tensorkiln.build.source import Source
@@ -33,6 +34,7 @@ def build(
     device: str | None = None,
     arch: str | None = None,
     shapes: Shapes | None = None,
+    preprocess: Preprocess | None = None,
     layer_precisions: Mapping[str, str] | None = None,
     workspace_bytes: int | None = None,
     effort: int = 2,
@@ -47,6 +49,7 @@ def build(
         device: "cuda", "cuda:1", "cpu" or "emulator". None is the GPU, or the CPU if there is no GPU at all.
         arch: such as "sm_87", to build for a GPU that is not at hand.
         shapes: sizes or `Range`s by input or dimension name. A list gives several profiles.
+        preprocess: an `ImageInput`, or a dict of them by input. The engine then takes images there.
         layer_precisions: precisions by patterns of node names, such as {"/head/*": "fp32"}.
         workspace_bytes: the most scratch memory that one kernel may use.
         effort: 0 picks kernels by rule; 1 to 3 time ever more of them.
@@ -64,6 +67,7 @@ def build(
         profiles=read_shapes(shapes),
         workspace_bytes=None if workspace_bytes is None else options.read_count("workspace_bytes", workspace_bytes),
         effort=options.read_count("effort", effort, options.MOST_EFFORT),
+        preprocess=read_preprocess(preprocess),
     )
     source = Source(model)
     cache = None if cache_dir is None else Cache(None if cache_dir is ... else _as_path("cache_dir", cache_dir))

@@ -11,6 +11,7 @@ from tensorkiln.build.profiles import element_type
 from tensorkiln.network import graphs, onnx_file
 from tensorkiln.network.weights import replace_tensors
 from tensorkiln.plan import sizes
+from tensorkiln.plan.images import ImagePort
 from tensorkiln.plan.program import TensorSpec
 from tensorkiln.runtime.engine import Engine
 
@@ -23,14 +24,18 @@ _EXTERNAL_BYTES = 1024
 
 
 def cpu_engine(
-    model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], precision: str | None, metadata: dict[str, Any]
+    model: ir.Model,
+    profiles: Sequence[tuple[TensorSpec, ...]],
+    precision: str | None,
+    metadata: dict[str, Any],
+    images: tuple[ImagePort, ...] = (),
 ) -> Engine:
     specs = [(inputs, _output_specs(model, inputs)) for inputs in profiles]
     # ONNX Runtime folds what follows from fixed sizes, but it also checks them against branches that never run.
     can_fix_sizes = len(profiles) == 1 and not any(True for _ in model.graph.subgraphs())
     model = _with_inputs(model, profiles[0]) if can_fix_sizes else model.clone()
     data, external = serialized(model)
-    return Engine.from_onnx(data, specs, precision=precision or "fp32", external_data=external, metadata=metadata)
+    return Engine.from_onnx(data, specs, precision or "fp32", external, metadata, images)
 
 
 def serialized(model: ir.Model) -> tuple[bytes, dict[str, bytes]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from tensorkiln.build.images import NamedOptions
 from tensorkiln.build.shapes import ProfileBounds
 from tensorkiln.errors import InputError
 from tensorkiln.plan.program import Target
@@ -29,6 +30,7 @@ class Request:
     profiles: list[ProfileBounds]
     workspace_bytes: int | None
     effort: int
+    preprocess: NamedOptions = ()
 
 
 def choose_target(device: str | None, arch: str | None) -> tuple[str | None, Target | None]:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tensorkiln.build.images import image_ports
 from tensorkiln.build.profiles import resolve_profiles
 from tensorkiln.build.request import Request, gpu_index, match_nodes
 from tensorkiln.build.source import Source
@@ -27,6 +28,7 @@ def make_engine(
     started = time.perf_counter()
     model = source.model
     profiles = resolve_profiles(model, request.profiles)
+    images = image_ports(request.preprocess, profiles)
     node_precisions = match_nodes(request.layer_precisions, [node.name or "" for node in all_nodes(model)])
     metadata = {"model": source.path.name if source.path else model.graph.name, "effort": request.effort}
 
@@ -34,7 +36,7 @@ def make_engine(
     if request.target is None:
         from tensorkiln.build.cpu import cpu_engine
 
-        engine = cpu_engine(model, profiles, request.precision, metadata)
+        engine = cpu_engine(model, profiles, request.precision, metadata, images)
     else:
         from tensorkiln.compiler.options import Options
         from tensorkiln.compiler.pipeline import compile_plan
@@ -43,6 +45,7 @@ def make_engine(
             target=request.target,
             precision=request.precision,
             node_precisions=node_precisions,
+            images=images,
             gpu=None if request.is_offline else gpu_index(device),
             effort=request.effort,
             workspace_bytes=request.workspace_bytes,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tensorkiln.plan.images import ImagePort
 from tensorkiln.plan.program import Target
 
 # Called with a stage's name, the steps done and the steps in all.
@@ -21,4 +22,5 @@ class Options:
     effort: int = 2  # 0 times nothing; 1 to 3 time ever more tactics
     workspace_bytes: int | None = None  # the most scratch memory that one kernel may use
     timing_cache: Path | None = None  # a JSON file, read and updated
+    images: tuple[ImagePort, ...] = ()  # the inputs that take images
     progress: Progress = lambda stage, done, total: None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.plan.images import ImagePort
 from tensorkiln.plan.program import Program
 
 
@@ -16,3 +17,4 @@ class CpuPlan:
     model: bytes  # ONNX
     locations: tuple[str, ...] = ()  # the external files that the model names
     weights: tuple[np.ndarray, ...] = ()  # their contents, as flat uint8
+    images: tuple[ImagePort, ...] = ()

@@ -25,6 +25,7 @@ def describe(plan: Plan | CpuPlan, metadata: Mapping[str, Any]) -> dict[str, Any
         "profiles": len(plan.programs),
         "inputs": [_tensor(info) for info in describe_tensors([program.inputs for program in plan.programs])],
         "outputs": [_tensor(info) for info in describe_tensors([program.outputs for program in plan.programs])],
+        "images": {port.name: asdict(port.options) for port in plan.images},
         "kernels": [],
         "arena_bytes": max(program.arena_bytes for program in plan.programs),
         "weight_bytes": sum(weight.nbytes for weight in plan.weights),

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import EngineFileError, InputError
-from tensorkiln.plan import container, program, sizes
+from tensorkiln.plan import container, images, program, sizes
 from tensorkiln.plan.container import Chunk
 from tensorkiln.plan.cpu_plan import CpuPlan
 from tensorkiln.plan.program import Plan
@@ -25,7 +25,7 @@ EngineSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 # The only classes that a manifest can make. All are plain data.
 _CLASSES: dict[str, Any] = {
     name: value
-    for name, value in (vars(program) | vars(sizes) | {"CpuPlan": CpuPlan}).items()
+    for name, value in (vars(program) | vars(images) | vars(sizes) | {"CpuPlan": CpuPlan}).items()
     if dataclasses.is_dataclass(value)
 }
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from tensorkiln.plan.images import TABLE_FIELDS, ImagePort
 from tensorkiln.plan.sizes import Shape, Size
 
 
@@ -148,6 +149,17 @@ class Plan:
     kernels: tuple[Kernel, ...]
     weights: tuple[np.ndarray, ...]  # flat uint8, packed as the kernels read them
     faults: tuple[str, ...] = ()  # what each value of the status word means
+    images: tuple[ImagePort, ...] = ()  # in place of these inputs, kernels read a table of images
+
+
+def with_tables(program: Program, images: tuple[ImagePort, ...]) -> Program:
+    """The program with the inputs that its kernels see."""
+    return replace(program, inputs=table_specs(program.inputs, images))
+
+
+def table_specs(inputs: tuple[TensorSpec, ...], images: tuple[ImagePort, ...]) -> tuple[TensorSpec, ...]:
+    names = {port.name for port in images}
+    return tuple(TensorSpec(x.name, "int64", (x.shape[0], len(TABLE_FIELDS))) if x.name in names else x for x in inputs)
 
 
 def walk(steps: tuple[Step, ...]) -> Iterator[Step]:

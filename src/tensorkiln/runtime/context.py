@@ -30,19 +30,21 @@ class Context:
         """The handle of the context's own stream. None off the GPU."""
         return self._open().stream
 
-    def run(self, inputs: Any) -> Outputs:
+    def run(self, inputs: Any, array_channels: str | None = None) -> Outputs:
         """Like `Engine.run`."""
         with self._lock:
-            return self._open().run(self._signature.input_values(inputs))
+            return self._open().run(self._signature.input_values(inputs, array_channels))
 
-    def submit(self, inputs: Any, out: Any = None, cuda_stream: Any = None) -> Pending:
+    def submit(
+        self, inputs: Any, out: Any = None, cuda_stream: Any = None, array_channels: str | None = None
+    ) -> Pending:
         """Start a run on `cuda_stream`, or on the context's own.
 
         `out` has an array to write into for each output. Leave GPU inputs unchanged until the run is done, unless
         the change is queued on the same stream.
         """
         signature = self._signature
-        values = signature.input_values(inputs)
+        values = signature.input_values(inputs, array_channels)
         if out is not None:
             if type(out) is dict or isinstance(out, Mapping):
                 out = in_order(out, signature.output_names, "outputs")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from importlib.util import find_spec
 
 from tensorkiln.errors import DeviceError, InputError
 from tensorkiln.plan.cpu_plan import CpuPlan
-from tensorkiln.plan.program import Plan, Target
+from tensorkiln.plan.program import Plan, Target, with_tables
 from tensorkiln.runtime.backend import Backend
 from tensorkiln.runtime.tensors import Signature
 
@@ -53,6 +54,16 @@ def resolve_device(device: str | None) -> str:
 
 def open_backend(plan: Plan | CpuPlan, device: str, signature: Signature) -> Backend:
     """Put `plan` on a device that `resolve_device` has named."""
+    if not plan.images:
+        return _tensor_backend(plan, device, signature)
+    from tensorkiln.runtime.image_backend import ImageBackend
+
+    if isinstance(plan, Plan):
+        plan = replace(plan, programs=tuple(with_tables(program, plan.images) for program in plan.programs))
+    return ImageBackend(_tensor_backend(plan, device, Signature(plan.programs)), plan, signature)
+
+
+def _tensor_backend(plan: Plan | CpuPlan, device: str, signature: Signature) -> Backend:
     if isinstance(plan, CpuPlan):
         from tensorkiln.runtime.cpu import CpuBackend
 

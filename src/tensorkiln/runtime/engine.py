@@ -17,6 +17,7 @@ from tensorkiln.plan.cpu_plan import CpuPlan
 from tensorkiln.plan.describe import describe, device_kind
 from tensorkiln.plan.engine_file import write_engine
 from tensorkiln.plan.files import write_atomically
+from tensorkiln.plan.images import ImagePort
 from tensorkiln.plan.program import Plan, Program, TensorSpec
 from tensorkiln.runtime import forks, measuring
 from tensorkiln.runtime.backend import Backend, Outputs, Session
@@ -46,9 +47,10 @@ class Engine:
         self.metadata = dict(metadata or {})
         self.precision = plan.precision
         self.device = kind if device is None else resolve_device(device)
-        self._signature = Signature(plan.programs)
+        self._signature = Signature(plan.programs, plan.images)
         self.inputs = self._signature.inputs
         self.outputs = self._signature.outputs
+        self.images = {port.name: port.options for port in plan.images}
         self._backend = None if device is None else open_backend(plan, self.device, self._signature)
         self._pool = SessionPool(CONCURRENT_RUNS[kind])
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
@@ -69,6 +71,7 @@ class Engine:
         precision: str = "fp32",
         external_data: Mapping[str, Any] | None = None,
         metadata: Metadata | None = None,
+        images: tuple[ImagePort, ...] = (),
     ) -> Engine:
         """A `cpu` engine, given each profile's inputs and outputs, and the bytes of each file that the model names."""
         programs = tuple(Program(tuple(inputs), tuple(outputs), (), 0, 0) for inputs, outputs in profiles)
@@ -76,14 +79,15 @@ class Engine:
             precision = "fp32"  # what ONNX Runtime computes them in
         files = external_data or {}
         weights = tuple(np.frombuffer(contents, np.uint8) for contents in files.values())
-        return cls(CpuPlan(precision, programs, model, tuple(files), weights), "cpu", metadata)
+        return cls(CpuPlan(precision, programs, model, tuple(files), weights, images), "cpu", metadata)
 
-    def run(self, inputs: Any) -> Outputs:
+    def run(self, inputs: Any, array_channels: str | None = None) -> Outputs:
         """The outputs by name, for a dict of inputs or the only input by itself. Safe from any thread.
 
         NumPy arrays give NumPy arrays. GPU arrays give `DeviceArray`s, as soon as the work is queued on their stream.
+        `array_channels` is the order, "rgb" or "bgr", of images that are given as arrays.
         """
-        values = self._signature.input_values(inputs)
+        values = self._signature.input_values(inputs, array_channels)
         if self._forks != forks.count:
             raise forks.error()
         session = self._pool.borrow(self._new_session)
@@ -179,7 +183,7 @@ class Engine:
 
     @contextmanager
     def _borrowed(self, inputs: Any) -> Iterator[tuple[Session, list[Any]]]:
-        values = self._signature.input_values(self.sample_inputs() if inputs is None else inputs)
+        values = self._signature.input_values(self.sample_inputs() if inputs is None else inputs, "rgb")  # only timed
         session = self._pool.borrow(self._new_session)
         try:
             yield session, values

@@ -16,16 +16,20 @@ from tensorkiln.runtime.tensors import Signature
 
 
 def sample_inputs(signature: Signature, shapes: Mapping[str, Sequence[int]]) -> dict[str, np.ndarray]:
-    """Random floats, and zeros for the rest, since zero is a valid index."""
+    """Random floats, and zeros for the rest, since zero is a valid index. Images are uint8, with channels last."""
     generator = np.random.default_rng(0)
     given = signature.input_shapes({info.name: info.ranges[0].opt for info in signature.inputs} | dict(shapes))
     signature.bind(given)
-    return {
+    samples = {
         info.name: np.zeros(shape, info.dtype)
         if info.dtype.kind in "biu"
         else generator.random(shape, np.float32).astype(info.dtype, copy=False)
         for info, shape in zip(signature.inputs, given, strict=True)
     }
+    for name, port in signature.images.items():
+        shape = len(samples[name]), port.height, port.width, port.options.channels
+        samples[name] = generator.integers(0, 256, shape, np.uint8)
+    return samples
 
 
 def time_runs(session: Session, values: Sequence[Any], runs: int, warmup: int, seconds: float) -> dict[str, np.ndarray]:

@@ -10,22 +10,28 @@ import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.plan.dtypes import numpy_dtype
+from tensorkiln.plan.images import ImagePort
 from tensorkiln.plan.program import Program
 from tensorkiln.plan.signature import Dimensions, TensorInfo, bind, describe_tensors
+from tensorkiln.vision.pictures import with_order
 
 REMEMBERED_SHAPES = 256
 
 
 class Signature:
-    def __init__(self, programs: tuple[Program, ...]) -> None:
+    def __init__(self, programs: tuple[Program, ...], images: tuple[ImagePort, ...] = ()) -> None:
+        self.images = {port.name: port for port in images}
         self.inputs = describe_tensors([program.inputs for program in programs])
         self.outputs = describe_tensors([program.outputs for program in programs])
         self.input_names = tuple(info.name for info in self.inputs)
         self.output_names = tuple(info.name for info in self.outputs)
         self.bind = lru_cache(REMEMBERED_SHAPES)(partial(bind, programs))
 
-    def input_values(self, inputs: Any) -> list[Any]:
+    def input_values(self, inputs: Any, array_channels: str | None = None) -> list[Any]:
         """The inputs in the model's order, from a mapping or from the only input by itself."""
+        if array_channels is not None:
+            named = zip(self.input_names, self.input_values(inputs), strict=True)
+            return [with_order(value, array_channels) if name in self.images else value for name, value in named]
         if type(inputs) is dict or isinstance(inputs, Mapping):
             return in_order(inputs, self.input_names, "inputs")
         if len(self.inputs) != 1:

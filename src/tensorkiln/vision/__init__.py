@@ -1,0 +1,1 @@
+"""Images on the host: reading them, fitting them to a model, and mapping coordinates back."""

@@ -1,0 +1,97 @@
+"""Finds and decodes image and video files."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import InputError
+
+IMAGE_ENDINGS = frozenset(
+    f".{ending}"
+    for ending in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
+)
+VIDEO_ENDINGS = frozenset([".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"])
+
+FilePath = str | os.PathLike[str]
+Encoded = bytes | bytearray | memoryview
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(f"This needs the module {name}. Install it with: pip install 'tensorkiln[images]'") from error
+
+
+def image_files(folder: FilePath) -> list[Path]:
+    """The images in a folder and those below it, sorted. Hidden files and folders are left out."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"The folder {error.filename!r} can't be read: {error.strerror}.") from error
+
+    found = []
+    for parent, folders, names in os.walk(Path(folder).expanduser(), onerror=refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        found += [path for path in paths if path.suffix.lower() in IMAGE_ENDINGS]
+    if not found:
+        raise InputError(f"The folder {os.fspath(folder)!r} has no images, such as .jpg or .png files.")
+    return found
+
+
+def read_bytes(path: FilePath) -> bytes:
+    # Half the system calls of `open`. Each one passes the GIL around among all decoding threads.
+    try:
+        descriptor = os.open(os.path.expanduser(path), os.O_RDONLY | getattr(os, "O_BINARY", 0))  # noqa: PTH111
+        try:
+            return os.read(descriptor, os.fstat(descriptor).st_size)
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"The image {os.fspath(path)!r} can't be read: {reason}.") from error
+
+
+def decode(source: FilePath | Encoded, data: Encoded | None = None) -> np.ndarray:
+    """Upright 8-bit BGR, without alpha. `data` is the file's content, where that has been read already."""
+    cv2 = library("cv2")
+    if data is None:
+        data = source if isinstance(source, Encoded) else read_bytes(source)
+    try:
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+    except cv2.error:
+        pixels = None
+    if pixels is None:
+        label = f"given as {len(source)} bytes" if isinstance(source, Encoded) else repr(os.fspath(source))
+        raise InputError(f"The image {label} can't be decoded: it is damaged, too large, or in an unknown format.")
+    return np.asarray(pixels)
+
+
+class Video:
+    """A video file's frames, as BGR arrays. `frames` is the count that the file states, if any."""
+
+    def __init__(self, path: FilePath) -> None:
+        cv2, file = library("cv2"), Path(path).expanduser()
+        self._label = repr(os.fspath(path))
+        # Anything but a file could be a URL, which FFmpeg would open.
+        self._capture = cv2.VideoCapture(str(file.resolve()), cv2.CAP_FFMPEG) if file.is_file() else None
+        if self._capture is None or not self._capture.isOpened():
+            raise InputError(f"The video {self._label} can't be read: it is missing, damaged, or in an unknown format.")
+        self.frames = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0) or None
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        assert self._capture is not None
+        count = 0
+        while (frame := self._capture.read()[1]) is not None:
+            count += 1
+            yield frame
+        self._capture.release()
+        # Some formats only estimate their length.
+        if not count or count < 0.9 * (self.frames or 0) - 2:
+            raise InputError(f"The video {self._label} is damaged: it ends after {count} of {self.frames} frames.")
