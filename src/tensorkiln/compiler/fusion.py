@@ -30,7 +30,7 @@ from tensorkiln.compiler.graph.primitives import (
     Scatter,
     View,
 )
-from tensorkiln.compiler.graph.tensor import Graph, Tensor
+from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors
 from tensorkiln.compiler.layout import Layouts
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Shape
@@ -42,6 +42,7 @@ _MOST_MEMBERS = 96
 # In operations per element: the most to compute inside a reader, and the most to compute more than once.
 _MOST_INLINED, _MOST_REPEATED = 48, 12
 _MOST_INLINED_PARTS = 8
+_LONGEST_TAKEN_ROW = 8192
 
 
 @dataclass(eq=False)
@@ -102,7 +103,7 @@ class _Fuser:
             case Concat() if self._is_assembled(tensor):
                 self._assemble(tensor, [x if self._open_home(x) else self._copy(x, tensor) for x in tensor.inputs])
             case Reduce(window=False):
-                if not self._join(tensor):
+                if not self._join(tensor) and not self._take_over(tensor):
                     self._start(tensor, tensor.inputs[0])
             case _:
                 if not self._join(tensor) and not self._leave_free(tensor):
@@ -129,6 +130,25 @@ class _Fuser:
         if len(group.members) >= _MOST_MEMBERS or (index := _index_in(group, tensor, last)) is None:
             return False
         group.members[tensor], self.fusion.home[tensor] = index, group
+        return True
+
+    def _take_over(self, reduction: Tensor) -> bool:
+        """A reduction of short rows becomes the root of the pointwise kernel that makes them."""
+        (source,), axes = reduction.inputs, reduction.op.axes  # type: ignore[attr-defined]
+        group = self._open_home(source)
+        if group is None or not isinstance(group.root.op, Elementwise) or source.shape != group.domain:
+            return False
+        everywhere, length = indexing.axes(group.domain), sizes.product(source.shape[axis] for axis in axes)
+        inlined = ancestors(group.root.inputs, lambda x: x not in self._cost)
+        if (
+            group.members[source] != everywhere
+            or set(group.order[-len(axes) :]) != set(axes)
+            or sizes.highest(length) > _LONGEST_TAKEN_ROW
+            or any(isinstance(x.op, Reduce) and x in self._cost for x in inlined)  # windows want tiles of their own
+        ):
+            return False
+        group.root, self.fusion.home[reduction] = reduction, group
+        group.members[reduction] = indexing.broadcast_index(everywhere, reduction.shape)
         return True
 
     def _leave_free(self, tensor: Tensor) -> bool:

@@ -35,6 +35,7 @@ _FP16 = np.finfo(np.float16)
 _BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos", "atan"}
 _UNBOUNDED = {"exp", "expm1", "pow", "sinh", "cosh", "tan"}
 _DISCONTINUOUS = {"floor", "ceil", "round", "rem", "equal"}
+_QUOTIENTS = ("div", "fast_div")
 _LARGEST_HARMLESS_FACTOR = 64
 
 
@@ -101,7 +102,8 @@ def storage_types(graph: Graph, options: Options) -> dict[Tensor, np.dtype]:
             types[tensor] = dtypes.FLOAT32
         else:
             types[tensor] = STORED_AS[precision_of(tensor, options)]
-        if types[tensor] == dtypes.FLOAT32:
+        is_weight = isinstance(tensor.op, Arrange) and tensor.inputs[0].value is not None
+        if _needs_range(tensor.inputs[0], wide) if is_weight else types[tensor] == dtypes.FLOAT32:
             wide.add(tensor)
     return types
 
@@ -135,11 +137,43 @@ def _needs_range(tensor: Tensor, wide: set[Tensor]) -> bool:
             return True
         case Gather():
             return tensor.inputs[0] in wide
-        case Elementwise(function) if function in _BOUNDED:
+        case Elementwise(function) if function in _BOUNDED or _is_normalized(tensor):
+            return False
+        case Elementwise("cast") if tensor.dtype == dtypes.FLOAT16:
             return False
         case Elementwise(function) if function in _UNBOUNDED or _is_cast_of_integer(tensor) or _magnifies(tensor):
             return True
     return any(operand in wide for operand in tensor.inputs)
+
+
+def _is_normalized(tensor: Tensor) -> bool:
+    """x / sqrt(sum(x * x)), give or take constants, or a softmax: its range is small, whatever that of x."""
+    if _function(tensor) == "mul":
+        return any(_is_norm_of(x, factor, 1) for x, factor in (tensor.inputs, tensor.inputs[::-1]))
+    return _function(tensor) in _QUOTIENTS and _is_norm_of(tensor.inputs[0], tensor.inputs[1], -1)
+
+
+def _is_norm_of(x: Tensor, step: Tensor, power: float) -> bool:
+    """Whether step ** power is one over a norm of x."""
+    is_summed = False
+    while isinstance(step.op, View | Reduce) or _function(step) in ("add", "mul", "max", "cast", "sqrt", *_QUOTIENTS):
+        varying = [operand for operand in step.inputs if not isinstance(_uncast(operand).op, Constant)]
+        if len(varying) != 1:
+            return (
+                is_summed and power == -0.5 and _function(step) == "mul" and set(map(_uncast, varying)) == {_uncast(x)}
+            )
+        if _function(step) in _QUOTIENTS and varying[0] is step.inputs[1]:
+            power = -power
+        power /= 2 if _function(step) == "sqrt" else 1
+        is_summed |= isinstance(step.op, Reduce) and step.op.function == "add"
+        step = varying[0]
+    return is_summed and power == -1 and step is x and _function(x) == "exp"
+
+
+def _uncast(tensor: Tensor) -> Tensor:
+    while _function(tensor) == "cast" or (isinstance(tensor.op, View) and tensor.size == 1):
+        tensor = tensor.inputs[0]
+    return tensor
 
 
 def _magnifies(tensor: Tensor) -> bool:

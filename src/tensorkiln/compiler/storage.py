@@ -135,7 +135,12 @@ def _members_to_store(group: Group, read: set[Tensor], layouts: Layouts) -> list
         is_cheap = (
             isinstance(member.op, Elementwise) and FUNCTIONS[member.op.function].cost == 1 and len(set(operands)) == 1
         )
-        if member not in layouts.stored and member is not group.root and all(x in depths for x in operands):
+        if (
+            member not in layouts.stored
+            and operands
+            and member is not group.root
+            and all(x in depths for x in operands)
+        ):
             depth = depths[operands[0]] + (not isinstance(member.op, View))
             if isinstance(member.op, View) or (is_cheap and depth <= _MOST_RECOMPUTED):
                 depths[member] = depth

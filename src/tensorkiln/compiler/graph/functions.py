@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.plan import sizes
+from tensorkiln.plan.images import TABLE_FIELDS
 from tensorkiln.plan.sizes import Size
 
 
@@ -43,6 +44,15 @@ def _library(name: str, twin: Callable[..., Any], operands: str = "{0}") -> Func
     return Function(f"maths.{name}({operands})", twin, cost=8)
 
 
+_erf = np.vectorize(math.erf, otypes=[float])
+
+
+def _never(*_: Any) -> Any:
+    raise AssertionError("a function that reads memory can't be folded")
+
+
+_IMAGE_OPERANDS = ", ".join(f"{{{place}}}" for place in range(len(TABLE_FIELDS) + 7))
+
 FUNCTIONS: dict[str, Function] = {
     "add": Function("{0} + {1}", np.add, lambda a, b: a + b),
     "sub": Function("{0} - {1}", np.subtract, lambda a, b: a - b),
@@ -70,12 +80,27 @@ FUNCTIONS: dict[str, Function] = {
     "sqrt": Function("maths.sqrt({0})", np.sqrt, cost=4),
     "exp": Function("maths.exp({0})", np.exp, cost=4),
     "sigmoid": Function("maths.sigmoid({0})", lambda a: 1 / (1 + np.exp(-a)), cost=6),
+    # For results that are rounded to 16 bits.
+    "fast_silu": Function("maths.fast_silu({0}, 1.0)", lambda a: a / (1 + np.exp(-a)), cost=4),
+    "fast_quick_gelu": Function("maths.fast_silu({0}, 1.702)", lambda a: a / (1 + np.exp(-1.702 * a)), cost=4),
+    "fast_gelu": Function("maths.fast_gelu({0})", lambda a: a / 2 * (1 + _erf(a / math.sqrt(2))), cost=8),
+    "fast_tanh_gelu": Function(
+        "maths.fast_tanh_gelu({0})",
+        lambda a: a / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * a**3))),
+        cost=6,
+    ),
     "pow": _library("pow", np.power, "{0}, {1}"),  # of floats
-    "erf": _library("erf", np.vectorize(math.erf, otypes=[float])),
+    "erf": _library("erf", _erf),
     **{name: _library(name, getattr(np, name)) for name in ("log", "log1p", "expm1")},
     **{name: _library(name, getattr(np, name)) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{
         f"a{name}": _library(f"a{name}", getattr(np, f"arc{name}"))
         for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+    },
+    # See compiler.images. It counts as cheap, so that the copy for the first layer takes it in.
+    **{
+        f"sample {method} {order}": Function(f"maths.sample_image({_IMAGE_OPERANDS}, {method!r}, {order!r})", _never)
+        for method in ("opencv", "bilinear", "bicubic")
+        for order in ("rgb", "bgr", "gray")
     },
 }

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln.compiler import precision
-from tensorkiln.compiler.graph import dtypes, indexing, ops
+from tensorkiln.compiler.graph import dtypes, ops
 from tensorkiln.compiler.graph.primitives import Arrange, Attention, Elementwise, MatMul, Reduce, View
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_of, scope
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.passes.patterns import operands_of, scaled
+from tensorkiln.compiler.passes.patterns import is_reshape, operands_of, scaled
 from tensorkiln.compiler.passes.scores import score_function
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Shape
@@ -82,11 +82,7 @@ def _fits(product: Tensor, result: Tensor) -> bool:
 
 def _is_reshape(x: Tensor) -> bool:
     """One that keeps the last axis."""
-    if not isinstance(x.op, View) or x.op.bounds:
-        return False
-    source = x.inputs[0]
-    in_order = indexing.flatten(x.op.index, source.shape) == indexing.flatten(indexing.axes(x.shape), x.shape)
-    return in_order and source.size == x.size and source.shape[-1:] == x.shape[-1:]
+    return is_reshape(x) and x.inputs[0].shape[-1:] == x.shape[-1:]
 
 
 def _before_moves(x: Tensor) -> Tensor:

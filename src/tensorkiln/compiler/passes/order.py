@@ -6,7 +6,7 @@ import logging
 
 from tensorkiln.compiler.graph.tensor import Graph, scope
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.passes import attention, folding, products, simplify
+from tensorkiln.compiler.passes import activations, attention, folding, products, reductions, siblings, simplify
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +14,11 @@ PASSES = (
     simplify.simplify,  # first, so that the others see one spelling
     folding.fold_scales,
     folding.merge_summed_convs,  # once the scales are in the weights, only biases stand between the convs and their sum
-    attention.fuse_attention,
+    activations.quicken_activations,
+    attention.fuse_attention,  # takes the scales off queries and keys, which makes their products alike
+    siblings.merge_siblings,
+    reductions.unflatten_rows,
+    reductions.split_long_reductions,
     simplify.relax_divisions,
     products.lower_products,  # last, since it hides convs behind views
     simplify.share_repeats,  # such as the copies that two convs want of one input

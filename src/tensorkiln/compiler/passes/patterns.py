@@ -30,6 +30,12 @@ def scaled(tensor: Tensor) -> tuple[Tensor, float] | None:
     return (quotient[0], 1 / quotient[1]) if quotient and quotient[1] else with_number(tensor, "mul")
 
 
+def is_reshape(x: Tensor) -> bool:
+    if not isinstance(x.op, View) or x.op.bounds or x.inputs[0].size != x.size:
+        return False
+    return indexing.flatten(x.op.index, x.inputs[0].shape) == indexing.flatten(indexing.axes(x.shape), x.shape)
+
+
 def compact(x: Tensor) -> Tensor:
     """`x` at size 1 along the axes where it only repeats itself, so that it broadcasts back to `x`."""
     if 0 in x.shape:

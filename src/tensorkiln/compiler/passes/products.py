@@ -144,6 +144,8 @@ def _merge_groups(weights: Tensor, op: Conv) -> tuple[Tensor, Conv]:
 def _is_awkward(x: Tensor) -> bool:
     """Whether a copy with more channels pays: loads would be narrow, or there has to be a copy anyway."""
     channels = sizes.highest(x.shape[1])
+    if sizes.highest(sizes.product(x.shape[2:])) == 1:  # as in squeeze-and-excite: less work than a launch
+        return False
     return channels % _VECTOR != 0 and (channels < _VECTOR or channels % 2 == 1 or isinstance(x.op, Input))
 
 

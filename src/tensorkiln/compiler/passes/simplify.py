@@ -6,11 +6,11 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tensorkiln.compiler import precision
-from tensorkiln.compiler.graph import dtypes, indexing, ops
-from tensorkiln.compiler.graph.functions import FUNCTIONS
-from tensorkiln.compiler.graph.primitives import Concat, Constant, Elementwise, Iota, Require, View
+from tensorkiln.compiler.graph import dtypes, indexing, maths, ops
+from tensorkiln.compiler.graph.primitives import Concat, Constant, Elementwise, Gather, Require, View
 from tensorkiln.compiler.graph.tensor import Graph, Tensor
 from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.passes import positions
 from tensorkiln.compiler.passes.patterns import compact
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
@@ -23,10 +23,12 @@ def simplify(graph: Graph, options: Options) -> Graph:
     def rule(tensor: Tensor, _: Tensor) -> Tensor | None:
         match tensor.op:
             case Elementwise(function):
-                simpler = _without_neutral(tensor, function) or _settled_comparison(tensor, function)
-                return simpler or _without_broadcasts(tensor)
+                simpler = _without_neutral(tensor, function) or positions.settled_comparison(tensor, function)
+                return simpler or _without_broadcasts(tensor, function)
+            case Gather():
+                return positions.gather_as_view(tensor)
             case Concat(axis):
-                return _flat_concat(tensor, axis)
+                return _rolled(tensor, axis) or _flat_concat(tensor, axis)
             case View():
                 return _undone_view(tensor)
         return None
@@ -66,35 +68,19 @@ def _without_neutral(tensor: Tensor, function: str) -> Tensor | None:
     """x + 0 = x * 1 = x"""
     if function in _NEUTRAL:
         for x, other in (tensor.inputs, tensor.inputs[::-1])[: 2 if function in ("add", "mul") else 1]:
-            if x.shape == tensor.shape and ops.uniform_value(other) == _NEUTRAL[function]:
+            if x.shape == tensor.shape and ops.uniform_value(compact(other)) == _NEUTRAL[function]:
                 return x
     return None
 
 
-def _without_broadcasts(tensor: Tensor) -> Tensor | None:
+def _without_broadcasts(tensor: Tensor, function: str) -> Tensor | None:
     """f(expand(a), expand(b)) = expand(f(a, b))"""
     inputs = tuple(map(compact, tensor.inputs))
-    if inputs == tensor.inputs:
+    if inputs == tensor.inputs and any(x.value is None for x in inputs):
         return None
-    shape = ops.broadcast_shapes(*(x.shape for x in inputs))
-    return ops.broadcast_to(replace(tensor, inputs=inputs, shape=shape), tensor.shape)
-
-
-def _settled_comparison(tensor: Tensor, function: str) -> Tensor | None:
-    """A comparison of positions and numbers that their ranges decide, such as arange(n) >= 0."""
-    definition = FUNCTIONS[function]
-    if not definition.compares or definition.on_sizes is None or tensor.inputs[0].dtype != dtypes.INT64:
-        return None
-    sides = []
-    for x in tensor.inputs:
-        source, index, bounds = indexing.through_views(x, indexing.axes(x.shape))
-        if isinstance(source.op, Iota) and not bounds:
-            sides += indexing.bind([source.op.value], indexing.axes(source.shape), index)
-        elif (number := ops.uniform_value(x)) is not None:
-            sides.append(number)
-    if len(sides) < 2 or (truth := definition.on_sizes(*sides)) is None:
-        return None
-    return ops.broadcast_to(ops.constant(truth, dtypes.BOOL), tensor.shape)
+    if function == "cast":  # which rounds a constant
+        return ops.broadcast_to(ops.cast(inputs[0], tensor.dtype), tensor.shape)
+    return ops.broadcast_to(maths.apply(function, *inputs), tensor.shape)
 
 
 def _undone_view(view: Tensor) -> Tensor | None:
@@ -121,6 +107,18 @@ def _flat_concat(concat: Tensor, axis: int) -> Tensor | None:
         else:
             parts.append(part)
     return ops.concat(parts, axis) if tuple(parts) != concat.inputs else None
+
+
+def _rolled(concat: Tensor, axis: int) -> Tensor | None:
+    """concat(x[n:], x[:n]) is a view of x, and one that the kernel that makes x can write through."""
+    match [_as_slice(part, axis) for part in concat.inputs]:
+        case [(x, start), (other, 0)] if (
+            x is other and x.shape == concat.shape and concat.inputs[1].shape[axis] == start
+        ):
+            at, length = indexing.axes(x.shape), x.shape[axis]
+            index, inverse = ((*at[:axis], (at[axis] + by) % length, *at[axis + 1 :]) for by in (start, length - start))
+            return Tensor(View(index, inverse), (x,), x.shape, x.dtype)
+    return None
 
 
 def _as_slice(tensor: Tensor, axis: int) -> tuple[Tensor, Size] | None:

@@ -14,10 +14,8 @@ def accumulate(scores, values, peak, total, weighted, rate: tl.constexpr, modera
     """
     new_peak = maths.maximum(peak, tl.reduce(scores, 1, maths.maximum))
     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # all keys so far are masked
-    if moderate:
-        powers = tl.exp2(scores * rate - (shift * rate)[:, None])
-    else:
-        powers = tl.exp2((scores - shift[:, None]) * rate)
+    exponents = scores * rate - (shift * rate)[:, None] if moderate else (scores - shift[:, None]) * rate
+    powers = tl.exp2(exponents)
     decay = tl.exp2((peak - shift) * rate)
     total = total * decay + tl.reduce(powers, 1, maths.add)
     weighted = maths.dot(maths.cast(powers, values.dtype), values, weighted * decay[:, None], mode)

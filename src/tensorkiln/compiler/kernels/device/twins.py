@@ -49,6 +49,10 @@ def convert_float(x: tl.tensor, dtype: Any) -> tl.tensor:
     return _tensor(values, dtype, x)
 
 
+def fast_tanh(x: tl.tensor) -> tl.tensor:
+    return _tensor(np.tanh(_array(x)), x.dtype, x)
+
+
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: Any) -> tl.tensor:
     left, right = (_array(x).astype(np.float32 if x.dtype.is_floating() else np.float64) for x in (a, b))
     if a.dtype == tl.float32 and precision == "tf32":
