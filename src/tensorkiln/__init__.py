@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tensorkiln.build.api import build as build
     from tensorkiln.build.cache import Cache as Cache
     from tensorkiln.build.differences import Verification as Verification
+    from tensorkiln.build.plugin_check import check_plugin as check_plugin
+    from tensorkiln.build.quantizing import quantize as quantize
     from tensorkiln.build.shapes import Range as Range
     from tensorkiln.build.verify import verify as verify
     from tensorkiln.errors import DeviceError as DeviceError
@@ -23,8 +25,14 @@ if TYPE_CHECKING:
     from tensorkiln.errors import OutOfMemoryError as OutOfMemoryError
     from tensorkiln.network.caffe.convert import from_caffe as from_caffe
     from tensorkiln.network.network import Network as Network
+    from tensorkiln.network.plugins.definition import Plugin as Plugin
+    from tensorkiln.network.plugins.definition import plugin as plugin
+    from tensorkiln.network.plugins.launcher import Buffer as Buffer
+    from tensorkiln.network.plugins.launcher import CudaKernel as CudaKernel
+    from tensorkiln.network.plugins.launcher import Launcher as Launcher
     from tensorkiln.network.tensor import Tensor as Tensor
     from tensorkiln.plan.images import ImageInput as ImageInput
+    from tensorkiln.quantize.calibration import Calibration as Calibration
     from tensorkiln.runtime.backend import Pending as Pending
     from tensorkiln.runtime.context import Context as Context
     from tensorkiln.runtime.cuda.array import DeviceArray as DeviceArray
@@ -38,8 +46,11 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that running an engine imports neither the compiler nor onnx.
 _MODULES = {
+    "Buffer": "network.plugins.launcher",
     "Cache": "build.cache",
+    "Calibration": "quantize.calibration",
     "Context": "runtime.context",
+    "CudaKernel": "network.plugins.launcher",
     "DeviceArray": "runtime.cuda.array",
     "DeviceError": "errors",
     "Engine": "runtime.engine",
@@ -47,21 +58,26 @@ _MODULES = {
     "Error": "errors",
     "ImageInput": "plan.images",
     "InputError": "errors",
+    "Launcher": "network.plugins.launcher",
     "ModelError": "errors",
     "Network": "network.network",
     "OutOfMemoryError": "errors",
     "Pending": "runtime.backend",
+    "Plugin": "network.plugins.definition",
     "Range": "build.shapes",
     "Tensor": "network.tensor",
     "Transform": "vision.transform",
     "Verification": "build.differences",
     "Video": "vision.files",
     "build": "build.api",
+    "check_plugin": "build.plugin_check",
     "from_caffe": "network.caffe.convert",
     "image_files": "vision.files",
     "inspect": "runtime.loading",
     "load": "runtime.loading",
     "preprocess": "vision.host",
+    "plugin": "network.plugins.definition",
+    "quantize": "build.quantizing",
     "verify": "build.verify",
 }
 

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from tensorkiln.build.calibrating import Calibrating
 from tensorkiln.build.images import NamedOptions
 from tensorkiln.build.shapes import ProfileBounds
 from tensorkiln.errors import InputError
 from tensorkiln.plan.program import Target
 from tensorkiln.plan.targets import EMULATOR, arch_target
+from tensorkiln.quantize.calibration import EIGHT_BIT
 from tensorkiln.runtime.devices import gpu_target, resolve_device
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+FLOAT_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+PRECISIONS = (*FLOAT_PRECISIONS, *EIGHT_BIT)
 MOST_EFFORT = 3
 
 
@@ -31,6 +34,7 @@ class Request:
     workspace_bytes: int | None
     effort: int
     preprocess: NamedOptions = ()
+    calibration: Calibrating | None = None
 
 
 def choose_target(device: str | None, arch: str | None) -> tuple[str | None, Target | None]:
@@ -45,6 +49,11 @@ def choose_target(device: str | None, arch: str | None) -> tuple[str | None, Tar
     if (index := gpu_index(device)) is not None:
         return device, gpu_target(index)
     return device, EMULATOR if device == "emulator" else None
+
+
+def kernel_languages(target: Target | None) -> tuple[str, ...]:
+    """Those in which a plugin's kernels can run there."""
+    return () if target is None else ("triton",) if target.emulated else ("triton", "cuda")
 
 
 def gpu_index(device: str | None) -> int | None:
@@ -64,11 +73,12 @@ def read_count(what: str, value: Any, most: int = 2**63) -> int:
     return int(value)
 
 
-def read_layer_precisions(patterns: Mapping[str, str] | None) -> tuple[tuple[str, str], ...]:
+def read_layer_precisions(patterns: Mapping[str, str] | None, precision: str | None) -> tuple[tuple[str, str], ...]:
     patterns = {} if patterns is None else patterns
     if not isinstance(patterns, Mapping) or not all(isinstance(pattern, str) for pattern in patterns):
         raise InputError(f"Expected layer_precisions as a dict such as {{'/head/*': 'fp32'}}, but got {patterns!r}.")
-    return tuple((key, read_choice(f"the precision of '{key}'", value, PRECISIONS)) for key, value in patterns.items())
+    choices = [each for each in PRECISIONS if each in FLOAT_PRECISIONS or each == precision]
+    return tuple((key, read_choice(f"the precision of '{key}'", value, choices)) for key, value in patterns.items())
 
 
 def match_nodes(patterns: Iterable[tuple[str, str]], names: Sequence[str]) -> dict[str, str]:

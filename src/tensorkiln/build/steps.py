@@ -6,20 +6,24 @@ import dataclasses
 import logging
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.build.images import image_ports
 from tensorkiln.build.profiles import resolve_profiles
 from tensorkiln.build.request import Request, gpu_index, match_nodes
 from tensorkiln.build.source import Source
+from tensorkiln.errors import InputError
 from tensorkiln.network.graphs import all_nodes
 from tensorkiln.plan.program import Plan
+from tensorkiln.quantize.calibration import EIGHT_BIT
 from tensorkiln.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from tensorkiln.compiler.options import Progress
 
 log = logging.getLogger(__name__)
+
+_FIRST_ARCH_WITH_FP8 = 89
 
 
 def make_engine(
@@ -30,7 +34,20 @@ def make_engine(
     profiles = resolve_profiles(model, request.profiles)
     images = image_ports(request.preprocess, profiles)
     node_precisions = match_nodes(request.layer_precisions, [node.name or "" for node in all_nodes(model)])
-    metadata = {"model": source.path.name if source.path else model.graph.name, "effort": request.effort}
+    metadata: dict[str, Any] = {
+        "model": source.path.name if source.path else model.graph.name,
+        "effort": request.effort,
+    }
+    eight_bit = request.precision if request.precision in EIGHT_BIT else None
+    if eight_bit:
+        from tensorkiln.build.quantizing import quantized
+
+        _check_fp8(request)
+        for_cpu, spare_device = request.target is None, None if request.target is None else device
+        model, metadata["quantization"] = quantized(
+            model, request.calibration, eight_bit, for_cpu, node_precisions, profiles, images, spare_device, progress
+        )
+        node_precisions = {name: pin for name, pin in node_precisions.items() if pin != eight_bit}
 
     # Each branch imports its own libraries: Triton exists only for Linux.
     if request.target is None:
@@ -43,7 +60,7 @@ def make_engine(
 
         options = Options(
             target=request.target,
-            precision=request.precision,
+            precision="fp16" if eight_bit else request.precision,  # of all that Q/DQ nodes leave in floats
             node_precisions=node_precisions,
             images=images,
             gpu=None if request.is_offline else gpu_index(device),
@@ -52,10 +69,17 @@ def make_engine(
             timing_cache=timing_cache,
             progress=progress or (lambda stage, done, total: None),
         )
-        engine = Engine.from_plan(_with_own_weights(compile_plan(model, profiles, options)), device, metadata)
+        plan = _with_own_weights(compile_plan(model, profiles, options))
+        engine = Engine.from_plan(dataclasses.replace(plan, precision=eight_bit or plan.precision), device, metadata)
 
     log.info("Built an engine for %s in %.1f s.", device or "another GPU", time.perf_counter() - started)
     return engine
+
+
+def _check_fp8(request: Request) -> None:
+    target = request.target
+    if request.precision == "fp8" and target and not target.emulated and target.arch < _FIRST_ARCH_WITH_FP8:
+        raise InputError(f"FP8 needs sm_{_FIRST_ARCH_WITH_FP8} or later, but the GPU is sm_{target.arch}. Use 'int8'.")
 
 
 def _with_own_weights(plan: Plan) -> Plan:

@@ -65,12 +65,32 @@ def _print_summary(report: dict[str, Any]) -> None:
     if report["device"] != "cpu":
         facts += [f"{bytes_text(report['arena_bytes'])} of activations", f"{len(report['kernels'])} kernel launches"]
     print(f"For {device}, in {report['precision']}: {', '.join(facts)}.\n")
+    if report["quantization"]:
+        print(_quantization_text(report["quantization"]), end="\n\n")
     rows = (
         (side.title(), tensor["name"], tensor["dtype"], shape_text(tensor["shape"]), _ranges_text(tensor, side))
         for side in ("input", "output")
         for tensor in report[f"{side}s"]
     )
     print_table(("", "Name", "Type", "Shape", "Ranges (min:opt:max)"), rows)
+
+
+def _quantization_text(found: dict[str, Any]) -> str:
+    lines = ["The model came quantized."]
+    if "layers" in found:
+        share = "" if found["share"] is None else f", with {found['share']:.1%} of the multiplications"
+        lines = [
+            f"{len(found['layers'])} layers {'have weights' if found['weights_only'] else 'are'} in 8 bits{share}."
+        ]
+    if moved := found.get("moved"):
+        lines += [f"Moved to floats for accuracy: {nodes_text(moved, most=8)}."]
+    if missing := found.get("without_range"):
+        lines += [f"{len(missing)} tensors have no range, and stay in floats: {nodes_text(missing)}."]
+    if not found["checked"]:
+        return "\n".join([*lines, "The accuracy is unchecked."])
+    error, samples = max(found["errors"].values()), found["held_aside"]
+    verdict = f"On {samples} samples held aside, the error is {error:.2g}; the tolerance is {found['tolerance']:g}."
+    return "\n".join([*lines, verdict])
 
 
 def _ranges_text(tensor: dict[str, Any], side: str) -> str:

@@ -20,6 +20,8 @@ _SHAPE_HELP = (
     "A size or shape, or MIN:OPT:MAX of them, for an input or a dimension: input=8x3x224x224, batch=1:8:64. "
     "A name that comes again starts another profile."
 )
+_PRECISION_HELP = "fp32, tf32, fp16, bf16, int8 or fp8. Default: the model's types."
+_CALIBRATION_HELP = "For 8 bits: typical inputs, as an image folder, or a .npy or .npz file or a folder of them."
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 
@@ -29,10 +31,16 @@ def _option(help: str, metavar: str) -> Any:
 
 @dataclasses.dataclass
 class BuildFlags:
-    precision: Annotated[str | None, _option("fp32, tf32, fp16 or bf16. Default: the model's types.", "TYPE")] = None
+    precision: Annotated[str | None, _option(_PRECISION_HELP, "TYPE")] = None
     device: Annotated[str | None, _option("cuda, cuda:N, cpu or emulator. Default: the GPU, if any.", "NAME")] = None
     shape: Annotated[list[str] | None, _option(_SHAPE_HELP, "NAME=SHAPE")] = None
+    calibration: Annotated[Path | None, _option(_CALIBRATION_HELP, "PATH")] = None
+    calibration_cache: Annotated[Path | None, _option("A calibration cache in TensorRT's format.", "FILE")] = None
+    calibration_method: Annotated[str | None, _option("mse (default), entropy, minmax or percentile.", "NAME")] = None
+    calibration_tolerance: Annotated[float | None, _option("The largest relative error in 8 bits.", "ERROR")] = None
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="Put only the weights in 8 bits.")] = False
     layer_precision: Annotated[list[str] | None, _option("Such as '/head/*=fp32'.", "PATTERN=TYPE")] = None
+    plugin: Annotated[list[Path] | None, _option("A Python file that defines plugins. It is run.", "FILE.py")] = None
     workspace: Annotated[str | None, _option("The most scratch memory for a kernel, such as 512M.", "BYTES")] = None
     effort: Annotated[int | None, _option("0 times no kernels, and 3 the most. Default: 2.", "0..3")] = None
     timing_cache: Annotated[Path | None, _option("Where to remember kernel timings.", "FILE")] = None
@@ -57,13 +65,26 @@ class BuildFlags:
             "precision": self.precision,
             "device": self.device,
             "shapes": parse_shapes(self.shape) if self.shape else None,
+            "calibration": self._calibration(),
             "layer_precisions": dict(_pair(text, "PATTERN=TYPE") for text in self.layer_precision or ()) or None,
+            "plugins": self.plugin or None,
             "workspace_bytes": None if self.workspace is None else _parse_bytes(self.workspace),
             "effort": self.effort,
             "timing_cache": self.timing_cache,
         }
         cache_dir = None if self.no_cache else self.cache_dir or tk.Cache().folder
         return {name: value for name, value in given.items() if value is not None} | {"cache_dir": cache_dir}
+
+    def _calibration(self) -> tk.Calibration | None:
+        flags: dict[str, Any] = {
+            "data": self.calibration,
+            "cache": self.calibration_cache,
+            "method": self.calibration_method,
+            "tolerance": self.calibration_tolerance,
+            "weights_only": self.weights_only or None,
+        }
+        given = {name: value for name, value in flags.items() if value is not None}
+        return tk.Calibration(**given) if given else None
 
     def build(self, path: Path, arch: str | None = None) -> tk.Engine:
         with progress_bars() as progress:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -27,6 +28,7 @@ class Network(Layers):
     ) -> None:
         super().__init__(_empty_model(opset) if source is None else _as_model(source))
         self._has_types = source is None
+        self.quantization: dict[str, Any] | None = None  # what `tk.quantize` reports
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

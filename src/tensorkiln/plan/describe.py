@@ -29,7 +29,8 @@ def describe(plan: Plan | CpuPlan, metadata: Mapping[str, Any]) -> dict[str, Any
         "kernels": [],
         "arena_bytes": max(program.arena_bytes for program in plan.programs),
         "weight_bytes": sum(weight.nbytes for weight in plan.weights),
-        "metadata": dict(metadata),
+        "quantization": metadata.get("quantization"),
+        "metadata": {key: value for key, value in metadata.items() if key != "quantization"},
     }
     if isinstance(plan, CpuPlan):
         description["weight_bytes"] += len(plan.model)

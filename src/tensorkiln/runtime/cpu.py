@@ -22,6 +22,8 @@ _ONNX_TYPES = {"bfloat16": 16, "float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "floa
 def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.ndarray], optimize: bool = True) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
+    # Without VNNI, sums of uint8 by int8 products would saturate in 16 bits.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if locations:
