@@ -41,7 +41,6 @@ def test_silero_vad_with_an_open_batch(device, data, rate, window):
     assert outputs["output"][0, 0] > 0.5 > 0.05 > outputs["output"][1, 0]
 
 
-@pytest.mark.slow
 def test_blazeface_finds_the_astronaut(device, data):
     path = data / "onnx" / "blazeface_nms.onnx"
     feed = {

@@ -92,7 +92,7 @@ def test_cum_sum(device, axis, exclusive, reverse):
         axis=np.int64(axis),
     )
     feeds = [{"x": random_array(2, *shape)} for shape in [(5, 7), (1100, 3), (1, 4099)]]
-    check(model, device, *feeds, A=(1, 5, 5000), B=(1, 7, 100_000))
+    check(model, device, *feeds, A=(1, 5, 1100), B=(1, 7, 5000))
 
 
 def test_cum_prod_and_integers_across_chunks(device):

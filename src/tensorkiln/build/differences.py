@@ -45,6 +45,7 @@ class Verification:
     outputs: tuple[Difference, ...]
     tolerance: float
     first_wrong: WrongNode | None = None
+    against: str = "ONNX Runtime"
 
     @property
     def ok(self) -> bool:
@@ -55,7 +56,7 @@ class Verification:
 
     def __str__(self) -> str:
         verdict = "matches" if self.ok else "differs from"
-        lines = [f"The engine {verdict} ONNX Runtime, at a tolerance of {self.tolerance:g}."]
+        lines = [f"The engine {verdict} {self.against}, at a tolerance of {self.tolerance:g}."]
         lines += [f"  {output}" for output in self.outputs]
         if wrong := self.first_wrong:
             lines += [f"The first node that goes wrong is '{wrong.node}' ({wrong.operator}).", f"  {wrong.difference}"]

@@ -15,15 +15,15 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.build.api import build
-from tensorkiln.build.cpu import serialized
 from tensorkiln.build.differences import Difference, Verification, WrongNode, compare
 from tensorkiln.build.random_inputs import random_input
+from tensorkiln.build.reference import Arrays, reference
 from tensorkiln.build.request import read_count
 from tensorkiln.build.source import Source
 from tensorkiln.errors import Error, InputError
 from tensorkiln.network import graphs
 from tensorkiln.network.network import Network
-from tensorkiln.runtime.cpu import open_session
+from tensorkiln.network.plugins.loading import read_plugins
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.tensors import host_array
 
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.15, "fp8": 0.15}
 _NARROW_TYPES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 
-Arrays = dict[str, np.ndarray]
 # Builds an engine that has these tensors as outputs too, and gives those that differ.
 Probe = Callable[[Sequence[ir.Value]], dict[ir.Value, Difference]]
 
@@ -52,14 +51,15 @@ def verify(
     if options.get("preprocess") is not None:
         raise InputError("ONNX Runtime can't preprocess images. Verify without preprocess=, on the model's own inputs.")
     seed = read_count("seed", seed)
-    source = Source(model).model
+    options["plugins"] = read_plugins(options.get("plugins") or ())
+    source = Source(model, options["plugins"]).model
     given = _by_name(inputs, source)
     if options.get("shapes") is None:
         options["shapes"] = {name: np.shape(array) for name, array in given.items()}
     with build(model, **options) as engine:
         feed, expected = _feed_and_answers(source, engine, given, seed)
         actual = engine.run(feed)
-    limit = _default_tolerance(source, options) if tolerance is None else tolerance
+    limit = default_tolerance(source, options) if tolerance is None else tolerance
     outputs = tuple(compare(name, actual[name], answer, limit) for name, answer in expected.items())
     wrong = [value for value, output in zip(source.graph.outputs, outputs, strict=True) if not output.ok]
     if not wrong:
@@ -83,7 +83,7 @@ def _by_name(inputs: Any, model: ir.Model) -> Mapping[str, Any]:
     return {names[0]: inputs}
 
 
-def _default_tolerance(model: ir.Model, options: Mapping[str, Any]) -> float:
+def default_tolerance(model: ir.Model, options: Mapping[str, Any]) -> float:
     """That of the coarsest arithmetic in either run."""
     used = [options.get("precision") or "fp32", *(options.get("layer_precisions") or {}).values()]
     used += [_NARROW_TYPES[value.dtype] for value in graphs.all_values(model) if value.dtype in _NARROW_TYPES]
@@ -98,7 +98,7 @@ def _feed_and_answers(model: ir.Model, engine: Engine, given: Mapping[str, Any],
         for info in engine.inputs
         for size, real in zip(info.shape, np.shape(arrays.get(info.name, 0)), strict=False)
     }
-    generator, run = np.random.default_rng(seed), _reference(model)
+    generator, run = np.random.default_rng(seed), reference(model)
 
     def attempt(is_tame: bool) -> tuple[Arrays, Arrays]:
         feed = dict(arrays)
@@ -120,22 +120,6 @@ def _feed_and_answers(model: ir.Model, engine: Engine, given: Mapping[str, Any],
     return attempt(is_tame=True)
 
 
-def _reference(model: ir.Model) -> Callable[[Arrays], Arrays]:
-    """Unoptimized, so that it computes each node as written."""
-    data, files = serialized(model.clone())
-    weights = [np.frombuffer(contents, np.uint8) for contents in files.values()]
-    session = open_session(data, list(files), weights, optimize=False)
-    names = [value.name or "" for value in model.graph.outputs]
-
-    def run(feed: Arrays) -> Arrays:
-        try:
-            return dict(zip(names, session.run(names, feed), strict=True))
-        except Exception as error:  # its exceptions have no common base
-            raise InputError(f"ONNX Runtime can't run the model on these inputs: {error}") from error
-
-    return run
-
-
 def _exposing(model: ir.Model, values: Sequence[ir.Value]) -> ir.Model:
     copy, names = model.clone(), {value.name for value in values}
     for value in graphs.values_of(copy.graph):
@@ -149,7 +133,7 @@ def _prober(model: ir.Model, feed: Arrays, tolerance: float, options: Mapping[st
     uncached: dict[str, Any] = {**options, "cache_dir": None}
 
     def probe(values: Sequence[ir.Value]) -> dict[ir.Value, Difference]:
-        expected = _reference(_exposing(model, values))(feed)
+        expected = reference(_exposing(model, values))(feed)
         tensors = {value: value.name or "" for value in values if isinstance(expected[value.name or ""], np.ndarray)}
         with build(Network(_exposing(model, list(tensors))), **uncached) as engine:
             actual = engine.run(feed)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.compiler.graph import constants, dtypes, maths, views
-from tensorkiln.compiler.graph.primitives import Arrange, Constant, Custom, If, Iota, Loop, Op, ReadSize, Result
+from tensorkiln.compiler.graph import constants, dtypes, indexing, maths, views
+from tensorkiln.compiler.graph.primitives import Arrange, Constant, Custom, Gather, If, Iota, Loop, Op, ReadSize, Result
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, current_scope, scope
 from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
@@ -27,6 +27,18 @@ def read_size(x: Tensor, low: int, high: int, what: str) -> Size:
     size = _new_symbol(low, max(high, low + 1))
     _effect(ReadSize(size, what), [_dense(x, dtypes.INT64)])
     return size
+
+
+def check(fails: Tensor, message: str) -> None:
+    """Make a run an error if the one bool in `fails` is true. The device finds out, so the host need not wait."""
+    index = maths.cast(views.reshape(fails, ()), dtypes.INT32)
+    lookup = Tensor(Gather(message), (constants.positions([1], 0), index), (), dtypes.INT64)
+    current_scope().effects.append(stored(lookup))
+
+
+def stored(x: Tensor) -> Tensor:
+    """`x`, computed once into memory, and not again by each reader."""
+    return _dense(x, dtypes.computed_as(x.dtype))
 
 
 def custom(
@@ -83,6 +95,7 @@ def loop(trips: Size, first: Size, initial: Sequence[Tensor], body: LoopBody) ->
         carried = tuple(constants.placeholder(x.shape, x.dtype) for x in initial)
         again, following, stacked = body(iteration, carried)
         following = [_shaped_like(new, old) for new, old in zip(following, carried, strict=True)]
+        stacked = [_shaped_as_at_first(x, iteration) for x in stacked]
     if any(
         atom.name.startswith("#") and int(atom.name[1:]) >= int(str(iteration)[1:])
         for x in stacked
@@ -90,7 +103,7 @@ def loop(trips: Size, first: Size, initial: Sequence[Tensor], body: LoopBody) ->
     ):
         raise ModelError("the values that a loop stacks must have the same shape at every turn")
     captured, (graph,) = _close([Graph(carried, (*following, *stacked), tuple(inner.effects))], boundary)
-    operands = [*(_dense(x, dtypes.computed_as(x.dtype)) for x in initial), *captured]
+    operands = [*map(stored, initial), *captured]
     node = _effect(Loop(graph, len(carried), trips, first, again, iteration, count), operands)
     length = sizes.maximum(trips, 0) if first == 1 and again == 1 else count
     return _results(node, [*((x.shape, x.dtype) for x in carried), *(((length, *x.shape), x.dtype) for x in stacked)])
@@ -106,6 +119,14 @@ def _shaped_like(new: Tensor, old: Tensor) -> Tensor:
     for a, b in zip(old.shape, new.shape, strict=True):
         views.require_equal(a, b, "the sizes of a value that a loop carries, before and after a turn,")
     return views.assume_shape(new, old.shape)
+
+
+def _shaped_as_at_first(x: Tensor, iteration: Size) -> Tensor:
+    """A slice that moves with the turn has a size that would shrink past the end of its source."""
+    shape = indexing.bind(x.shape, (iteration,), (0,))
+    for now, first in zip(x.shape, shape, strict=True):
+        views.require_equal(now, first, "the sizes of a value that a loop stacks, in this turn and the first,")
+    return views.assume_shape(x, shape)
 
 
 def _either(a: Tensor, b: Tensor) -> Signature:
@@ -134,7 +155,7 @@ def _close(graphs: Sequence[Graph], boundary: int) -> tuple[list[Tensor], list[G
                 new[tensor] = replace(tensor, inputs=tuple(new[operand] for operand in tensor.inputs))
         parts = ((*graph.inputs, *captured), graph.outputs, graph.effects)
         closed.append(Graph(*(tuple(new[tensor] for tensor in part) for part in parts)))
-    return [_dense(x, dtypes.computed_as(x.dtype)) for x in captured], closed
+    return list(map(stored, captured)), closed
 
 
 def _new_symbol(low: int, high: int) -> Size:

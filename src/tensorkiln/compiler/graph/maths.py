@@ -18,6 +18,7 @@ from tensorkiln.plan.sizes import Shape, Size
 
 # Reductions of at most this many elements are unrolled: any, and those over sliding windows.
 UNROLLED, UNROLLED_WINDOW = 4, 81
+MOST_SIZES = 64  # in one constant, since kernels spell out each
 
 
 def apply(function: str, *operands: Any) -> Tensor:
@@ -59,6 +60,8 @@ def _fold(function: str, operands: Sequence[Tensor], dtype: np.dtype) -> Any:
     if definition.on_sizes is None or (function == "cast" and dtype not in (dtypes.INT32, dtypes.INT64)):
         return None
     elements = np.broadcast(*(np.asarray(host_value(x), dtype=object) for x in operands))
+    if elements.size > MOST_SIZES:
+        return None
     results = [definition.on_sizes(*map(sizes.as_size, element)) for element in elements]
     return None if None in results else np.array(results, dtype=object).reshape(elements.shape)
 

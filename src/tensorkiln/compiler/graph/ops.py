@@ -9,7 +9,7 @@ from tensorkiln.compiler.graph.constants import (
     static,
     uniform_value,
 )
-from tensorkiln.compiler.graph.control import conditional, custom, loop, read_size
+from tensorkiln.compiler.graph.control import check, conditional, custom, loop, read_size, stored
 from tensorkiln.compiler.graph.indexing import axes
 from tensorkiln.compiler.graph.maths import apply, cast, conv, gather, matmul, reduce, scalar, scatter, softmax
 from tensorkiln.compiler.graph.views import (
@@ -35,6 +35,7 @@ __all__ = [
     "broadcast_shapes",
     "broadcast_to",
     "cast",
+    "check",
     "concat",
     "conditional",
     "constant",
@@ -58,6 +59,7 @@ __all__ = [
     "scatter",
     "softmax",
     "static",
+    "stored",
     "transpose",
     "uniform_value",
     "view",

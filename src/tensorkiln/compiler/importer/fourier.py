@@ -57,9 +57,11 @@ def _roots(height: Size, width: Size, period: Size, dtype: np.dtype) -> Tensor:
 
 def _on_circle(turns: Tensor, period: Size, dtype: np.dtype) -> Tensor:
     # Whole turns go while these are still integers, since a large angle has few digits left for its fraction.
-    angle = ops.cast(ops.apply("rem", turns, sizes.maximum(period, 1)), dtypes.FLOAT64) * (-2 * math.pi) / period
+    turns = ops.apply("rem", turns, sizes.maximum(period, 1))
+    angle = ops.cast(turns, dtype if turns.value is None else dtypes.FLOAT64) * (-2 * math.pi) / period
     angle = ops.reshape(angle, [*angle.shape, 1])
-    return ops.concat([ops.cast(ops.apply(function, angle), dtype) for function in ("cos", "sin")], -1)
+    point = ops.concat([ops.cast(ops.apply(function, angle), dtype) for function in ("cos", "sin")], -1)
+    return ops.stored(point) if point.value is None else point
 
 
 def _factored(x: Tensor, radix: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkiln.compiler.graph import dtypes, ops
 from tensorkiln.compiler.graph.primitives import Require
-from tensorkiln.compiler.graph.tensor import Tensor, current_scope
+from tensorkiln.compiler.graph.tensor import Tensor, current_scope, scope
 from tensorkiln.compiler.importer.arguments import size_list
 from tensorkiln.compiler.importer.registry import Site, Subgraph, operator
 from tensorkiln.errors import ModelError
@@ -35,7 +35,8 @@ def tensors_only(values: list[Any]) -> list[Tensor]:
 
 @operator("If")
 def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, node: Site) -> list[Any]:
-    taken = truth(condition, node)
+    with scope(effects=[]) as reading:
+        taken = truth(condition, node)
     if isinstance(taken, int):
         return then_branch() if taken else else_branch()
     branches, failed = [else_branch, then_branch], []
@@ -49,14 +50,17 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, n
         return tensors_only(results)
 
     try:
-        return ops.conditional(taken, lambda: attempt(1), lambda: attempt(0))
+        with scope(effects=reading.effects):
+            results = ops.conditional(taken, lambda: attempt(1), lambda: attempt(0))
+        current_scope().effects.extend(reading.effects)
     except ModelError as error:
         if not failed:
             raise
         # A branch may be meant for other input shapes than this engine's. Only a run that takes it is at fault.
-        other = 1 - failed[0]
-        only = f"the engine has only its branch for {other}. {error}"
-        require(taken, other, f"the condition of {node.name!r} is {{left}}, not {{right}}, and {only}".rstrip("."))
-        results = branches[other]()
-        log.warning("The condition of '%s' must be %d in every run, since %s", node.name, other, only)
-        return results
+        (side,) = failed
+        results = branches[1 - side]()
+        branch_name = f"the {('else', 'then')[side]} branch of {node.name!r}"
+        log.warning("A run that takes %s will be refused. %s", branch_name, error)
+        cause = f"these inputs take {branch_name}, which this engine lacks. {error}".rstrip(".")
+        ops.check(ops.apply("equal", condition, bool(side)), cause)
+    return results

@@ -10,7 +10,7 @@ from tensorkiln.compiler.importer.arguments import choice, full, known_values
 from tensorkiln.compiler.importer.launching import covering, launch
 from tensorkiln.compiler.importer.operators.running import checked
 from tensorkiln.compiler.importer.registry import Site, operator
-from tensorkiln.compiler.importer.scans import true_positions
+from tensorkiln.compiler.importer.scans import scan
 from tensorkiln.compiler.importer.sorting import argsort
 from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
@@ -55,7 +55,7 @@ def non_max_suppression(
         [*inputs, wanted, iou_threshold],
         [
             ((groups, most), dtypes.INT64),
-            ((groups, 1), dtypes.INT32),
+            ((groups,), dtypes.INT64),
             ((groups, most, 4), dtypes.FLOAT32),
             ((groups, blocks), dtypes.INT32),
         ],
@@ -64,13 +64,11 @@ def non_max_suppression(
         arguments=[groups, classes, length, most, blocks, block],
         warps=8,
     )
-    is_filled = ops.positions([groups, most], 1) < ops.cast(counts, dtypes.INT64)
-    places = true_positions(ops.reshape(is_filled, [groups * most]), f"the number of boxes that {node.name!r} keeps")
-    places = ops.reshape(places, [places.size, 1])
-    group = places / sizes.maximum(most, 1)
-    image = group / sizes.maximum(classes, 1)
-    box = ops.gather(picks, [group, places - group * most], clamp=True)
-    return ops.concat([image, group - image * classes, box], 1)
+    ends = scan("add", counts, 0)
+    last = ops.view(ends, (), lambda: [groups - 1], fill=0)
+    total = ops.read_size(last, 0, sizes.highest(groups * most), f"the number of boxes that {node.name!r} keeps")
+    rows = [((total, 3), dtypes.INT64)]
+    return launch("suppression.list_picks", [picks, counts, ends], rows, grid=[groups], arguments=[classes, most])[0]
 
 
 def _scalar(x: Tensor | None, default: float, dtype: np.dtype) -> Tensor:

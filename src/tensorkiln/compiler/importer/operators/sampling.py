@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Sequence
-from functools import reduce
 
 from tensorkiln.compiler.graph import dtypes, indexing, ops
 from tensorkiln.compiler.graph.tensor import Tensor
-from tensorkiln.compiler.importer.arguments import along, choice, size_list
+from tensorkiln.compiler.importer.arguments import along, choice, replaced, size_list
 from tensorkiln.compiler.importer.registry import operator
 from tensorkiln.compiler.importer.windows import place_windows
 from tensorkiln.plan import sizes
@@ -17,25 +14,25 @@ from tensorkiln.plan.sizes import Size
 
 MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
 CUBIC_SHARPNESS = -0.75
-# A pixel's position along one axis, still as a float, and its weight.
-Tap = tuple[Tensor, Tensor | None]
+TAPS = {"nearest": 1, "linear": 2, "cubic": 4}  # along each axis
 
 
 def _precise(x: Tensor) -> Tensor:
     return ops.cast(x, dtypes.FLOAT64 if x.dtype == dtypes.FLOAT64 else dtypes.FLOAT32)
 
 
-def _taps(position: Tensor, mode: str) -> list[Tap]:
+def _taps(position: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """The pixels around each position, still as floats, and their weights. Both have one more axis, over the taps."""
+    position = ops.reshape(position, [*position.shape, 1])
     if mode == "nearest":
-        return [(ops.apply("round", position), None)]
+        return ops.apply("round", position), ops.constant(1, position.dtype)
     before = ops.apply("floor", position)
-    past = position - before
+    step = ops.cast(ops.positions([TAPS[mode]], 0), position.dtype) - (TAPS[mode] // 2 - 1)
+    gap, a = ops.apply("abs", position - before - step), CUBIC_SHARPNESS
     if mode == "linear":
-        return [(before, 1 - past), (before + 1, past)]
-    a = CUBIC_SHARPNESS
-    near = [((a + 2) * gap - (a + 3)) * gap * gap + 1 for gap in (past, 1 - past)]
-    far = [((a * gap - 5 * a) * gap + 8 * a) * gap - 4 * a for gap in (past + 1, 2 - past)]
-    return [(before - 1, far[0]), (before, near[0]), (before + 1, near[1]), (before + 2, far[1])]
+        return before + step, 1 - gap
+    near, far = ((a + 2) * gap - (a + 3)) * gap * gap + 1, ((a * gap - 5 * a) * gap + 8 * a) * gap - 4 * a
+    return before + step, ops.apply("where", gap <= 1, near, far)
 
 
 def _clipped(position: Tensor, extent: Size) -> Tensor:
@@ -49,21 +46,31 @@ def _reflected(position: Tensor, extent: Size, align_corners: int) -> Tensor:
     return ops.apply("min", phase, ops.scalar(2 * span, phase.dtype) - phase) + low
 
 
-def _interpolated(x: Tensor, leading: Sequence[Tensor], taps: Sequence[Sequence[Tap]], pads_zeros: bool) -> Tensor:
-    """The weighted sum of x[*leading, ...] over the taps of its other axes."""
-    space = x.shape[len(leading) :]
-    options = [
-        [(ops.cast(_clipped(at, extent), dtypes.INT32), (at >= 0) & (at < extent), weight) for at, weight in axis_taps]
-        for axis_taps, extent in zip(taps, space, strict=True)
-    ]
-    terms = []
-    for corner in itertools.product(*options):
-        indices, inside, weights = zip(*corner, strict=True)
-        value = ops.gather(x, [*leading, *indices], clamp=True)
-        if pads_zeros:
-            value = ops.apply("where", reduce(Tensor.__and__, inside), value, 0)
-        terms.append(value if weights[0] is None else ops.cast(value, weights[0].dtype) * math.prod(weights))
-    return ops.cast(reduce(Tensor.__add__, terms), x.dtype)
+def _interpolated(
+    x: Tensor, leading: Sequence[Tensor], positions: Sequence[Tensor], mode: str, padding: str, align_corners: int = 0
+) -> Tensor:
+    """x[*leading, *positions], where the positions may lie between pixels or outside."""
+    rank = len(positions)
+    indices = [ops.reshape(index, [*index.shape, *[1] * rank]) for index in leading]
+    weights = []
+    for axis, (position, extent) in enumerate(zip(positions, x.shape[len(leading) :], strict=True)):
+        at, weight = _taps(_clipped(position, extent) if padding == "border" and mode != "cubic" else position, mode)
+        if padding == "reflection":
+            at = _reflected(at, extent, align_corners)
+        elif padding == "zeros":
+            weight = ops.apply("where", (at >= 0) & (at < extent), weight, 0)
+        shape = [*position.shape, *replaced([1] * rank, axis, TAPS[mode])]
+        # Every channel reads these, so they are worth storing.
+        indices.append(ops.reshape(ops.stored(ops.cast(_clipped(at, extent), dtypes.INT32)), shape))
+        weights.append(ops.reshape(ops.stored(ops.broadcast_to(weight, at.shape)), shape))
+    terms = ops.gather(x, indices, clamp=True)
+    if mode != "nearest":
+        terms = ops.cast(terms, weights[0].dtype)
+    for weight in weights:
+        weighted = terms if mode == "nearest" else terms * weight
+        terms = ops.apply("where", ops.apply("equal", weight, 0), 0, weighted)  # padding is 0 even beside an infinity
+    total = ops.reduce("add", terms, range(-rank, 0), window=True)
+    return ops.cast(ops.reshape(total, total.shape[:-rank]), x.dtype)
 
 
 @operator("GridSample")
@@ -77,17 +84,12 @@ def grid_sample(
     ops.require_equal(grid.shape[-1], len(space), "the grid's coordinates and the image's axes")
     shape = (batch, channels, *grid.shape[1:-1])
     grid = ops.move_axis(_precise(ops.assume_shape(grid, [batch, *shape[2:], len(space)])), -1, 1)
-    taps = []
+    positions = []
     for axis, extent in enumerate(space):
         unit = ops.narrow(grid, 1, len(space) - 1 - axis, 1) + 1
-        position = unit * 0.5 * (extent - 1) if align_corners else (unit * extent - 1) * 0.5
-        if padding_mode == "border" and mode != "cubic":
-            position = _clipped(position, extent)
-        own = _taps(position, mode)
-        if padding_mode == "reflection":
-            own = [(_reflected(at, extent, align_corners), weight) for at, weight in own]
-        taps.append(own)
-    return _interpolated(x, [ops.positions(shape, 0), ops.positions(shape, 1)], taps, padding_mode == "zeros")
+        positions.append(unit * 0.5 * (extent - 1) if align_corners else (unit * extent - 1) * 0.5)
+    leading = [ops.positions(shape, 0), ops.positions(shape, 1)]
+    return _interpolated(x, leading, positions, mode, padding_mode, align_corners)
 
 
 @operator("AffineGrid")
@@ -134,7 +136,7 @@ def deform_conv(
         shift = ops.reshape(ops.narrow(offsets, 4, axis, 1), [batch, offset_group, 1, taps, *out])
         positions.append(shift + ops.cast(regular, shift.dtype))
     leading = [ops.positions([*x.shape[:3], taps, *out], axis) for axis in range(3)]
-    sampled = _interpolated(x, leading, [_taps(position, "linear") for position in positions], pads_zeros=True)
+    sampled = _interpolated(x, leading, positions, "linear", "zeros")
     if mask is not None:
         sampled = sampled * ops.reshape(mask, positions[0].shape)
     depth = channels // group * taps

@@ -153,3 +153,18 @@ def suppress(
         if tl.atomic_add(finished, 1) == rounds - 1:
             tl.atomic_xchg(published, 0)
             tl.atomic_xchg(finished, 0)
+
+
+@triton.jit
+def list_picks(picks, counts, ends, rows, classes, most):
+    """A row of image, class and box for each pick. `ends` is the running total of `counts`."""
+    step: tl.constexpr = 512
+    group = tl.program_id(0).to(tl.int64)
+    count = tl.load(counts + group)
+    rows += (tl.load(ends + group) - count) * 3
+    for start in range(0, count, step):
+        place = tl.arange(0, step).to(tl.int64) + start
+        inside = place < count
+        tl.store(rows + place * 3, group // classes, inside)
+        tl.store(rows + place * 3 + 1, group % classes, inside)
+        tl.store(rows + place * 3 + 2, tl.load(picks + group * most + place, inside), inside)
