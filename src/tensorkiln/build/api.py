@@ -99,7 +99,8 @@ def _through_cache(
 ) -> Engine:
     load = functools.partial(loading.load, device=device) if device else loading.load_unbound
     fingerprint = source.fingerprint()
-    key = engine_key(fingerprint + _kernel_fingerprint(source, request), request)
+    key_for = functools.partial(engine_key, fingerprint + _kernel_fingerprint(source, request))
+    key = key_for(request)
     if engine := cache.find(key, load):
         return engine
     with cache.lock(key):
@@ -108,7 +109,7 @@ def _through_cache(
         engine = make()
         # External weights are mapped, so they may have been overwritten during the build.
         if source.fingerprint() == fingerprint:
-            cache.store(engine_key(fingerprint, request), engine)  # with the calibration cache that was written
+            cache.store(key_for(request), engine)  # with the calibration cache that was written
         return engine
 
 

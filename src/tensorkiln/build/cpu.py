@@ -34,6 +34,8 @@ def cpu_engine(
     # ONNX Runtime folds what follows from fixed sizes, but it also checks them against branches that never run.
     can_fix_sizes = len(profiles) == 1 and not any(True for _ in model.graph.subgraphs())
     model = _with_inputs(model, profiles[0]) if can_fix_sizes else model.clone()
+    if any(value.dtype and value.dtype.name.startswith("FLOAT8") for value in graphs.all_values(model)):
+        precision = "fp8"
     data, external = serialized(model)
     return Engine.from_onnx(data, specs, precision or "fp32", external, metadata, images)
 

@@ -17,6 +17,8 @@ from tensorkiln.runtime.tensors import Signature
 _FATAL_ONLY = 4  # errors come as exceptions, and need not be printed too
 # ONNX's numbers for the types that ONNX Runtime can't take from NumPy by itself.
 _ONNX_TYPES = {"bfloat16": 16, "float8_e4m3fn": 17, "float8_e4m3fnuz": 18, "float8_e5m2": 19, "float8_e5m2fnuz": 20}
+# This one rounds the float weights of any layer that lies between two Q/DQ pairs.
+_LOSSY_OPTIMIZERS = ["WeightBiasQuantization"]
 
 
 def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.ndarray], optimize: bool = True) -> Any:
@@ -30,7 +32,9 @@ def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.nd
         lengths = [weight.nbytes for weight in weights]
         options.add_external_initializers_from_files_in_memory(list(locations), list(weights), lengths)
     try:
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            model, options, providers=["CPUExecutionProvider"], disabled_optimizers=_LOSSY_OPTIMIZERS
+        )
     except Exception as error:  # its exceptions have no common base
         raise ModelError(f"ONNX Runtime, which runs the 'cpu' device, refused the model: {error}") from error
     session.disable_fallback()
@@ -40,7 +44,8 @@ def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.nd
 class CpuBackend(HostBackend):
     def __init__(self, plan: CpuPlan, signature: Signature) -> None:
         super().__init__(signature)
-        self._session = open_session(plan.model, plan.locations, plan.weights)
+        # Its optimizer takes FP8 for unsigned, and drops a ReLU before it.
+        self._session = open_session(plan.model, plan.locations, plan.weights, optimize=plan.precision != "fp8")
         self._output_names = list(signature.output_names)
         self._plain_types = all(info.dtype.name not in _ONNX_TYPES for info in signature.inputs + signature.outputs)
 
