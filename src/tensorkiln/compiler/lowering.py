@@ -18,6 +18,7 @@ from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.layout import assign_layouts
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.passes.order import optimize
+from tensorkiln.compiler.plugins.cuda_kernel import CompiledCuda, CudaC
 from tensorkiln.compiler.storage import Region, Storage, assign_storage
 from tensorkiln.plan import program, sizes
 from tensorkiln.plan.sizes import Shape
@@ -59,6 +60,8 @@ class Lowering:
                 kind = FlashAttention
             case primitives.Reduce(window=False):
                 kind = Reduction
+            case CudaC():
+                kind = CompiledCuda
             case primitives.Custom():
                 kind = HandWritten
         return kind(group, self.storage, self.options)

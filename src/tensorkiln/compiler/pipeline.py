@@ -13,16 +13,19 @@ from tensorkiln.compiler.arena import place_buffers
 from tensorkiln.compiler.graph import dtypes, indexing
 from tensorkiln.compiler.graph.primitives import Attention, MatMul
 from tensorkiln.compiler.graph.tensor import Graph, ancestors, origins_of
+from tensorkiln.compiler.images import with_preprocessing
 from tensorkiln.compiler.importer import import_model
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.lowering import Lowering
 from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.plugins.cuda_kernel import with_needed_driver
+from tensorkiln.compiler.plugins.operators import kernel_operators
 from tensorkiln.compiler.storage import Region, Storage
 from tensorkiln.compiler.tuning.tuner import Choice, Tuner
 from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
 from tensorkiln.plan.dtypes import numpy_dtype
-from tensorkiln.plan.program import Buffer, Kernel, Launch, Plan, Program, TensorSpec, map_steps, walk
+from tensorkiln.plan.program import Buffer, Kernel, Launch, Plan, Program, TensorSpec, map_steps, table_specs, walk
 
 
 def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], options: Options) -> Plan:
@@ -30,10 +33,11 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
     with Tuner(options) as tuner:
         lowering = Lowering(Storage(), options)
         output_names = [output.name or "" for output in model.graph.outputs]
+        plugins = kernel_operators(model, options)
         programs = []
         for done, inputs in enumerate(profiles):
             options.progress("Optimizing", done, len(profiles))
-            programs.append(_lower(import_model(model, inputs), inputs, output_names, lowering))
+            programs.append(_lower(import_model(model, inputs, plugins), inputs, output_names, lowering))
         options.progress("Optimizing", len(profiles), len(profiles))
         templates = [step for program in programs for step in walk(program.steps) if isinstance(step, Template)]
         choices = tuner.choose(templates, sum(weight.nbytes for weight in lowering.storage.weights))
@@ -45,22 +49,25 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
         programs[number] = replace(program, steps=steps, arena_bytes=arena_bytes, counter_bytes=counter_bytes)
     storage = lowering.storage
     return Plan(
-        options.target,
+        with_needed_driver(options.target, templates),
         _precision(programs, options),
         tuple(programs),
         tuple(kernels),
         tuple(storage.weights),
         tuple(storage.faults),
+        options.images,
     )
 
 
 def _lower(graph: Graph, inputs: tuple[TensorSpec, ...], output_names: list[str], lowering: Lowering) -> Program:
+    images = lowering.options.images
+    graph = with_preprocessing(graph, inputs, images)
     outputs = tuple(
         TensorSpec(name, x.dtype.name, x.shape) for name, x in zip(output_names, graph.outputs, strict=True)
     )
     regions = (
         [_region(space, *entry) for entry in enumerate(specs)]
-        for space, specs in (("input", inputs), ("output", outputs))
+        for space, specs in (("input", table_specs(inputs, images)), ("output", outputs))
     )
     return Program(inputs, outputs, tuple(lowering.lower(graph, *regions)), 0, 0)
 

@@ -159,6 +159,7 @@ class Custom(Op):
     results: tuple[tuple[Shape, np.dtype], ...]
     counters: int = 0
     factors: tuple[int, ...] = ()  # inputs that it takes in 16 bits too, if they are weights that fit the precision
+    stages: int = 1  # Triton's num_stages
 
 
 @dataclass(frozen=True)

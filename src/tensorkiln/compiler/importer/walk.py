@@ -18,10 +18,10 @@ from tensorkiln.compiler.importer.arguments import dtype_of
 from tensorkiln.compiler.importer.registry import OPERATORS, OperatorTable, Site, Subgraph, call
 from tensorkiln.errors import ModelError
 from tensorkiln.network.graphs import upstream
+from tensorkiln.network.plugins.nodes import PART_OF
 from tensorkiln.plan.program import TensorSpec
 
 NEWEST_OPSET = 29
-DEEPEST_NESTING = 64  # of branches, loop bodies and function calls
 
 
 class _NodeError(ModelError):
@@ -35,6 +35,7 @@ def import_model(model: ir.Model, inputs: tuple[TensorSpec, ...], extra: Operato
     table = {**OPERATORS, **(extra or {})}
     live = upstream(*model.graph.outputs)
     functions.refuse_unsupported(model, (node for node in model.graph.all_nodes() if node in live), table)
+    functions.refuse_overgrown(model)
     with scope(effects=[]) as whole:
         given = {spec.name: ops.placeholder(spec.shape, spec.dtype) for spec in inputs}
         for name, x in given.items():
@@ -68,12 +69,12 @@ class _Frame:
     attributes: Mapping[str, ir.Attr] = field(default_factory=dict)  # of the function that this is in
     callers: tuple[str, ...] = ()
     is_standard_body: bool = False  # whose nodes the user has never seen, so they go by the caller's name
-    depth: int = 0
 
     def run(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
+            callers = (node.meta[PART_OF], *self.callers) if PART_OF in node.meta else self.callers
             try:
-                with scope(origins=self.callers if self.is_standard_body else (node.name or "", *self.callers)):
+                with scope(origins=callers if self.is_standard_body else (node.name or "", *callers)):
                     self._import(node)
             except _NodeError:
                 raise
@@ -157,10 +158,8 @@ class _Frame:
         return inner._enter(function.graph, [*inputs, *[None] * (len(function.inputs) - len(inputs))])
 
     def _enter(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
-        if self.depth >= DEEPEST_NESTING:
-            raise ModelError(f"functions or subgraphs are nested more than {DEEPEST_NESTING} deep")
         self.values.update(zip(graph.inputs, inputs, strict=True))
-        replace(self, depth=self.depth + 1).run(graph)
+        self.run(graph)
         return [self.lookup(value) for value in graph.outputs]
 
 

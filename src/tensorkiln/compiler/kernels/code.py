@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorkiln.compiler.graph import dtypes
 from tensorkiln.plan import sizes
-from tensorkiln.plan.program import Buffer, Pointer, Target
+from tensorkiln.plan.program import Buffer, Kernel, Pointer, Target
 from tensorkiln.plan.sizes import Size
 
 _IMPORTS = "import triton\nimport triton.language as tl\n\nfrom tensorkiln.compiler.kernels.device import maths\n"
@@ -46,6 +46,7 @@ class Draft:
     grid: tuple[Size, Size, Size]
     warps: int
     stages: int
+    compiled: Kernel | None = None  # if `source` is not Triton's to compile
 
 
 @dataclass

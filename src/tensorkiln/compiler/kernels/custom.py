@@ -34,7 +34,7 @@ class HandWritten(Template[str]):
             )
         values.code.line(f"{node.op.function}({', '.join(map(str, arguments))})")
         name = f"custom_{node.op.function.rpartition('.')[2]}"
-        return values.code.finish(name, node.op.grid, node.op.warps, preamble=f"{node.op.source}\n")
+        return values.code.finish(name, node.op.grid, node.op.warps, node.op.stages, preamble=f"{node.op.source}\n")
 
 
 def _literal(value: object) -> str:

@@ -20,6 +20,8 @@ def start() -> None:
 
 def build(kernel: Kernel, stages: int, target: Target) -> Kernel | str:
     """The kernel with its cubin, or why it can't be had."""
+    if kernel.cubin:
+        return kernel
     try:
         compiled = _compile(kernel, stages, target)
     except Exception as error:  # Triton has no one type for its failures, and they don't all pickle

@@ -172,6 +172,8 @@ class Tuner:
 
 
 def as_kernel(draft: Draft, arch: int) -> Kernel:
+    if draft.compiled:
+        return draft.compiled
     return Kernel(draft.name, draft.parameters, draft.warps, draft.source, overlaps=arch >= FIRST_OVERLAPPING_ARCH)
 
 

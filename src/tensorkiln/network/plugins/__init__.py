@@ -1,0 +1,1 @@
+"""Custom operators: composed of others, or run by a kernel of the user's."""
