@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -18,13 +18,15 @@ InputFiles = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUTS",
-        help="NAME=FILE.npy for each input, or a .npz of them by name. A model's only input needs no name.",
+        help="NAME=FILE.npy for each input, or a .npz of them by name. A model's only input needs no name. "
+        "For `run` with an engine that takes images: images, folders of them and videos.",
         show_default=False,
     ),
 ]
 
 # What a lone array is filed under until the model's input is known. ONNX allows no tensor this name.
 _UNNAMED = ""
+_IMAGE_HINT = "Images need an engine that was built with --preprocess."
 
 
 def read_arrays(arguments: Sequence[str]) -> dict[str, np.ndarray]:
@@ -67,15 +69,26 @@ def _read(path: Path, name: str) -> dict[str, np.ndarray]:
         with path.open("rb") as file:
             content = np.load(file, allow_pickle=False)
             arrays = {name: content} if isinstance(content, np.ndarray) else dict(content)
+    except IsADirectoryError as error:
+        raise tk.InputError(f"The input '{path}' is a folder. {_IMAGE_HINT}") from error
     except OSError as error:
         raise tk.InputError(f"Can't read the input '{path}': {error.strerror or error}.") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise tk.InputError(f"Expected a .npy or .npz file of numbers, but '{path}' is not one, or is cut.") from error
+        raise tk.InputError(
+            f"Expected a .npy or .npz file of numbers, but '{path}' is not one, or is cut. {_IMAGE_HINT}"
+        ) from error
     if name and len(arrays) > 1:
         raise tk.InputError(f"Expected one array for '{name}', but '{path}' holds {', '.join(map(repr, arrays))}.")
     if arrays and (name or list(arrays) == ["arr_0"]):  # np.savez's name for an array that has none
         return {name: arrays.popitem()[1]}
     return arrays
+
+
+def json_values(array: np.ndarray) -> Any:
+    """Nested lists, with None for NaN and infinities, which JSON lacks."""
+    if array.dtype.kind == "U" or np.isfinite(array).all():
+        return array.tolist()
+    return np.where(np.isfinite(array), array.astype(object), None).tolist()  # type: ignore[call-overload]
 
 
 def check_destination(path: Path, names: Sequence[str]) -> None:

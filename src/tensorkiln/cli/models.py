@@ -12,6 +12,7 @@ import typer
 
 import tensorkiln as tk
 from tensorkiln.cli.display import progress_bars
+from tensorkiln.cli.preprocess import PREPROCESS_HELP, parse_preprocess
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file, or a Caffe .prototxt or .caffemodel.")]
 ModelOrEngine = Annotated[Path, typer.Argument(metavar="MODEL", help="An engine, or a model to build one from.")]
@@ -34,6 +35,7 @@ class BuildFlags:
     precision: Annotated[str | None, _option(_PRECISION_HELP, "TYPE")] = None
     device: Annotated[str | None, _option("cuda, cuda:N, cpu or emulator. Default: the GPU, if any.", "NAME")] = None
     shape: Annotated[list[str] | None, _option(_SHAPE_HELP, "NAME=SHAPE")] = None
+    preprocess: Annotated[list[str] | None, _option(PREPROCESS_HELP, "OPTIONS")] = None
     calibration: Annotated[Path | None, _option(_CALIBRATION_HELP, "PATH")] = None
     calibration_cache: Annotated[Path | None, _option("A calibration cache in TensorRT's format.", "FILE")] = None
     calibration_method: Annotated[str | None, _option("mse (default), entropy, minmax or percentile.", "NAME")] = None
@@ -65,6 +67,7 @@ class BuildFlags:
             "precision": self.precision,
             "device": self.device,
             "shapes": parse_shapes(self.shape) if self.shape else None,
+            "preprocess": parse_preprocess(self.preprocess) if self.preprocess else None,
             "calibration": self._calibration(),
             "layer_precisions": dict(_pair(text, "PATTERN=TYPE") for text in self.layer_precision or ()) or None,
             "plugins": self.plugin or None,

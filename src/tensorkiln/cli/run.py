@@ -12,9 +12,12 @@ import tensorkiln as tk
 from tensorkiln.cli import arrays
 from tensorkiln.cli.commands import Json
 from tensorkiln.cli.display import print_json, print_table, shape_text
+from tensorkiln.cli.images import ImageFlags, is_array_file, run_on_images
 from tensorkiln.cli.models import BuildFlags, ModelOrEngine
 
-Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="A .npz or .npy file to write.")]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help="A .npz, .npy or, for images, .jsonl file.")
+]
 
 _SHOWN_VALUES = 6
 
@@ -24,12 +27,21 @@ def run(
     inputs: arrays.InputFiles = None,
     *,
     output: Output = None,
+    image_flags: ImageFlags,
     flags: BuildFlags,
     as_json: Json = False,
 ) -> None:
-    """Run an engine or a model on arrays from files."""
-    given = arrays.read_arrays(inputs or ())
+    """Run an engine or a model on arrays from files, or on images and videos."""
+    given = arrays.read_arrays(list(filter(is_array_file, inputs or ())))
+    others = [argument for argument in inputs or () if not is_array_file(argument)]
     with flags.open(model) as engine:
+        if engine.images and others:
+            run_on_images(engine, others, given, output, image_flags)
+            return
+        if image_flags != ImageFlags():
+            raise tk.InputError("--top-k and the flags like it need images, and an engine built with --preprocess.")
+        if others:
+            given = arrays.read_arrays(inputs or ())
         if output:
             arrays.check_destination(output, [each.name for each in engine.outputs])
         results = engine.run(engine_inputs(engine, given))
@@ -49,8 +61,7 @@ def engine_inputs(engine: tk.Engine, given: dict[str, np.ndarray]) -> dict[str, 
 def _entry(name: str, array: np.ndarray, with_values: bool) -> dict[str, Any]:
     entry = {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
     if with_values:
-        # JSON has no NaN or infinity.
-        entry["values"] = np.where(np.isfinite(array), array.astype(object), None).tolist()  # type: ignore[call-overload]
+        entry["values"] = arrays.json_values(array)
     return entry
 
 

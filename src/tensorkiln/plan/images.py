@@ -20,6 +20,8 @@ TABLE_FIELDS = (
     "packed_rows",  # 0, or the rows that memory holds for each resized row: only those that it samples
     "height",
     "width",
+    "row_scale",  # source pixels for each resized one, times 2**32
+    "column_scale",
     "resized_height",
     "resized_width",
     "top",  # of the resized image in the model's input; negative where it is cropped

@@ -7,7 +7,7 @@ from typing import Any
 from tensorkiln.errors import InputError
 from tensorkiln.plan.cpu_plan import CpuPlan
 from tensorkiln.plan.program import Plan
-from tensorkiln.plan.sizes import highest, lowest, typical
+from tensorkiln.plan.sizes import highest, lowest
 
 
 class Batches:
@@ -17,7 +17,6 @@ class Batches:
         sizes = [(*spec.shape, 1)[0] for program in plan.programs for spec in program.inputs if spec.name == name]
         self._ranges = [(lowest(size), highest(size)) for size in sizes]
         self.most = max(map(highest, sizes))
-        self.usual = max(map(typical, sizes))
         self.has_rows = all(
             spec.shape[:1] == (size,)
             for program, size in zip(plan.programs, sizes, strict=True)

@@ -55,6 +55,7 @@ class Engine:
         self._pool = SessionPool(CONCURRENT_RUNS[kind])
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._lock = threading.RLock()
+        self._decoder_verdicts: dict[Any, bool] = {}
         self._closed = False
         self._forks = forks.count
 
@@ -95,6 +96,29 @@ class Engine:
             return session.run(values)
         finally:
             self._pool.give_back(session)
+
+    def map(
+        self,
+        items: Any,
+        batch_size: int | None = None,
+        max_wait: float = 0.002,
+        on_error: str = "raise",
+        array_channels: str | None = None,
+        decoder: str = "auto",
+    ) -> Iterator[Any]:
+        """What `run` gives for each item, in order. Decoding, copies and compute overlap, in bounded memory.
+
+        Args:
+            items: a list or any iterable of what `run` takes, a `Video`, or a folder of images.
+            batch_size: the most items in one run. By default, images fill the engine's batch and tensors run alone.
+            max_wait: the seconds that an item from a live source waits for others to join it.
+            on_error: for a bad item: "raise", "skip", or "return", which gives its InputError as its result.
+            decoder: for JPEGs: "opencv", "nvjpeg", or "auto", which takes nvJPEG if it proves faster.
+        """
+        from tensorkiln.runtime.mapping import Mapper
+
+        mapper = Mapper(self, self._signature, batch_size, decoder, self._decoder_verdicts)
+        return mapper.results(items, max_wait, on_error, array_channels)
 
     def context(self) -> Context:
         """A new stream and buffers over this engine's weights."""

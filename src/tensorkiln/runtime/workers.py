@@ -129,7 +129,7 @@ class Pool:
     """Up to `size` workers, each started only when all the others are busy."""
 
     def __init__(self, environment: Environment | None = None, size: int | None = None) -> None:
-        self.size = size or _usable_cores()
+        self.size = size or usable_cores()
         self._workers = [Worker(environment) for _ in range(self.size)]
         self._release_all()
         _pools.add(self)
@@ -167,7 +167,7 @@ def shared_pool() -> Pool:
     return _shared
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -16,7 +16,6 @@ IMAGE_ENDINGS = frozenset(
     f".{ending}"
     for ending in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
 )
-VIDEO_ENDINGS = frozenset([".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"])
 
 FilePath = str | os.PathLike[str]
 Encoded = bytes | bytearray | memoryview
@@ -75,6 +74,8 @@ def decode(source: FilePath | Encoded, data: Encoded | None = None) -> np.ndarra
 
 class Video:
     """A video file's frames, as BGR arrays. `frames` is the count that the file states, if any."""
+
+    ENDINGS = frozenset([".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm", ".wmv"])
 
     def __init__(self, path: FilePath) -> None:
         cv2, file = library("cv2"), Path(path).expanduser()

@@ -11,6 +11,8 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.plan.images import ImagePort
 
+_ONE = 1 << 32
+
 
 @dataclass(frozen=True)
 class Transform:
@@ -63,11 +65,16 @@ def visible(offset: int, resized: int, room: int) -> range:
     return range(max(-offset, 0), min(resized, room - offset))
 
 
+def fixed_scale(size: int, resized: int) -> int:
+    """In fixed point, so that the host and the kernel agree exactly on the pixels that are read."""
+    return size * _ONE // resized
+
+
 def bilinear_taps(pixels: range, size: int, resized: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For pixels of the resized image along one axis: the two source pixels, and the second one's weight."""
-    doubled = np.maximum((2 * np.arange(pixels.start, pixels.stop) + 1) * size - resized, 0)
-    first, rest = np.divmod(doubled, 2 * resized)
-    return first, np.minimum(first + 1, size - 1), rest / (2 * resized)
+    centres = (2 * np.arange(pixels.start, pixels.stop, dtype=np.int64) + 1) * fixed_scale(size, resized) >> 1
+    first, rest = np.divmod(np.maximum(centres - _ONE // 2, 0), _ONE)
+    return first, np.minimum(first + 1, size - 1), rest / _ONE
 
 
 def _coordinates(values: Any, count: int, what: str) -> np.ndarray:

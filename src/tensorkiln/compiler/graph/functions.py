@@ -21,6 +21,7 @@ class Function:
     on_sizes: Callable[..., Size | None] | None = None  # None from it: not known before run time
     cost: int = 1
     compares: bool = False
+    gives: str | None = None  # the type of its result, where its operands are tensors of several
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -48,7 +49,7 @@ _erf = np.vectorize(math.erf, otypes=[float])
 
 
 def _never(*_: Any) -> Any:
-    raise AssertionError("a function that reads memory can't be folded")
+    raise AssertionError("this function is never folded")
 
 
 _IMAGE_OPERANDS = ", ".join(f"{{{place}}}" for place in range(len(TABLE_FIELDS) + 7))
@@ -74,6 +75,10 @@ FUNCTIONS: dict[str, Function] = {
     "shift_right": Function("{0} >> {1}", np.right_shift),
     "where": Function("tl.where({0}, {1}, {2})", np.where, lambda c, a, b: a if c else b),
     "cast": Function("maths.cast({0}, {type})", lambda a: a, lambda a: a),
+    # See `levels`, which makes these. They are never folded.
+    "quantize": Function("maths.nearest_int8({0} * {1} + {2})", _never, cost=2),
+    "dequantize": Function("(maths.cast({0}, tl.float32) - {1}) * {2}", _never),
+    "rebase": Function("({0}.to(tl.uint8) ^ 128).to({type})", _never),
     "floor": Function("tl.floor({0})", np.floor),
     "ceil": Function("tl.ceil({0})", np.ceil),
     "round": Function("maths.rint({0})", np.rint),  # halves go to the even neighbour
@@ -99,7 +104,9 @@ FUNCTIONS: dict[str, Function] = {
     },
     # See compiler.images. It counts as cheap, so that the copy for the first layer takes it in.
     **{
-        f"sample {method} {order}": Function(f"maths.sample_image({_IMAGE_OPERANDS}, {method!r}, {order!r})", _never)
+        f"sample {method} {order}": Function(
+            f"maths.sample_image({_IMAGE_OPERANDS}, {method!r}, {order!r})", _never, gives="float32"
+        )
         for method in ("opencv", "bilinear", "bicubic")
         for order in ("rgb", "bgr", "gray")
     },

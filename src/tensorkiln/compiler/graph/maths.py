@@ -23,6 +23,8 @@ MOST_SIZES = 64  # in one constant, since kernels spell out each
 
 def apply(function: str, *operands: Any) -> Tensor:
     """An elementwise function of tensors of one type. Numbers, arrays and Sizes take on that type."""
+    if gives := FUNCTIONS[function].gives:
+        return _elementwise(function, operands, np.dtype(gives))
     typed = operands[1:] if function == "where" else operands
     types = list(dict.fromkeys(operand.dtype for operand in typed if isinstance(operand, Tensor)))
     if len(types) != 1:

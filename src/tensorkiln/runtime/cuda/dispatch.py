@@ -11,7 +11,7 @@ from tensorkiln.plan.signature import Dimensions
 from tensorkiln.runtime.backend import Outputs
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.executor import Executor, Prepared
-from tensorkiln.runtime.cuda.foreign import View, reader_for
+from tensorkiln.runtime.cuda.foreign import Staged, View, reader_for
 from tensorkiln.runtime.cuda.gpu import Gpu
 from tensorkiln.runtime.cuda.memory import ALIGNMENT
 from tensorkiln.runtime.cuda.output_pool import OutputPool
@@ -55,7 +55,7 @@ class Dispatcher:
                     array = host_array(value, self._inputs[place])
                     view = _ON_HOST, array.shape, None, array
                 else:
-                    to_host = False
+                    to_host = to_host and type(view) is Staged and not view[3]
                     if stream is None:
                         stream = view[2]
                 views.append(view)

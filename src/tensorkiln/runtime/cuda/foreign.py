@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,19 @@ from tensorkiln.runtime.tensors import check_integers, wrong_type
 View = tuple[int, Dimensions, int | None, Any]
 # Takes the array, what it must be, the GPU's index, the context's own stream, and whether a copy would do.
 Reader = Callable[[Any, TensorInfo, int, int, bool], View | None]
+# A view, with its type and its strides in bytes, which are None for a dense array.
+Strided = tuple[View, np.dtype | str, Dimensions | None]
 
 _INTERFACE_LEGACY_STREAM = 1
 # Asking for it fails where the current context has none. cuda-bindings 13.3 gives 0 for every pointer's GPU.
 _REACHABLE_ADDRESS = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
 _IMMUTABLE = ("jax", "jaxlib", "tensorkiln")
+
+
+class Staged(View):
+    """What we have put on the GPU ourselves. Its last entry lists the caller's GPU arrays behind it, if any."""
+
+    __slots__ = ()
 
 
 def _reader_for(kind: type) -> Reader:
@@ -34,8 +42,9 @@ def _reader_for(kind: type) -> Reader:
     torch = sys.modules.get("torch")
     if torch is not None and issubclass(kind, torch.Tensor):
         return _torch_reader(torch)
-    # CuPy's interface tells its current stream, which DLPack would not.
-    return _read_dlpack if hasattr(kind, "__dlpack_device__") and _library(kind) != "cupy" else _read_interface
+    if kind is Staged:
+        return lambda staged, *_: staged
+    return partial(_read_dense, strided_reader(kind))
 
 
 reader_for: Callable[[type], Reader] = lru_cache(maxsize=64)(_reader_for)
@@ -43,15 +52,14 @@ reader_for: Callable[[type], Reader] = lru_cache(maxsize=64)(_reader_for)
 
 def _torch_reader(torch: Any) -> Reader:
     """PyTorch's own attributes cost a tenth of either protocol."""
-    # The public way makes a Stream object on each call.
-    current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
+    current_stream = torch_stream_getter(torch)
     types: dict[np.dtype, Any] = {}
 
     def read(tensor: Any, info: TensorInfo, gpu: int, own_stream: int, may_copy: bool) -> View | None:
         if not tensor.is_cuda:
             return None
         if tensor.get_device() != gpu:
-            raise _wrong_gpu(info, tensor.get_device(), gpu)
+            raise wrong_gpu(info, tensor.get_device(), gpu)
         wanted = types.get(info.dtype) or types.setdefault(info.dtype, getattr(torch, info.dtype.name, None))
         if tensor.dtype is not wanted:
             given = str(tensor.dtype).removeprefix("torch.")
@@ -69,38 +77,60 @@ def _torch_reader(torch: Any) -> Reader:
     return read
 
 
-def _read_dlpack(array: Any, info: TensorInfo, gpu: int, own_stream: int, may_copy: bool) -> View | None:
+def torch_stream_getter(torch: Any) -> Any:
+    # The public way makes a Stream object on each call.
+    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+
+
+def strided_reader(kind: type) -> Callable[..., Strided | None]:
+    # CuPy's interface tells its current stream, which DLPack would not.
+    return _read_dlpack if hasattr(kind, "__dlpack_device__") and _library(kind) != "cupy" else _read_interface
+
+
+def _read_dense(
+    read: Callable[..., Strided | None], array: Any, info: TensorInfo, gpu: int, own_stream: int, may_copy: bool
+) -> View | None:
+    if (strided := read(array, info, gpu, own_stream, not may_copy)) is None:
+        return None
+    view, dtype, strides = strided
+    _check_layout(info, dtype, view[1], strides)
+    return view
+
+
+def _read_dlpack(array: Any, info: TensorInfo, gpu: int, own_stream: int, to_write: bool = False) -> Strided | None:
     kind, index = array.__dlpack_device__()
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         return None
     if index != gpu:
-        raise _wrong_gpu(info, index, gpu)
+        raise wrong_gpu(info, index, gpu)
     immutable = _library(type(array)) in _IMMUTABLE
-    if immutable and not may_copy:
+    if immutable and to_write:
         raise InputError(f"out[{info.name!r}] must be a writable array, but is {type(array).__name__}.")
     try:
         capsule = array.__dlpack__(stream=own_stream)
     except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(f"{info.name!r} can't be shared through DLPack: {error}") from error
     address, shape, strides, dtype = dlpack.read_capsule(capsule)
-    _check_layout(info, dtype, shape, strides)
-    return address, shape, own_stream if immutable else None, capsule
+    return (address, shape, own_stream if immutable else None, capsule), dtype, strides
 
 
-def _read_interface(array: Any, info: TensorInfo, gpu: int, own_stream: int, may_copy: bool) -> View | None:
+def _read_interface(array: Any, info: TensorInfo, gpu: int, own_stream: int, to_write: bool = False) -> Strided | None:
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
         return None
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
-    if interface.get("mask") is not None or (read_only and not may_copy):
+    if interface.get("mask") is not None or (read_only and to_write):
         raise InputError(f"{info.name!r} can't be a masked array, nor an output a read-only one.")
     dtype = getattr(array, "dtype", None)  # the type string can't say bfloat16
     dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
-    _check_layout(info, dtype, shape, interface.get("strides"))
+    check_reachable(address, shape, info, gpu)
+    stream = LEGACY_STREAM if interface.get("stream") == _INTERFACE_LEGACY_STREAM else interface.get("stream")
+    return (address or 0, shape, stream, array), dtype, interface.get("strides")
+
+
+def check_reachable(address: int, shape: Dimensions, info: TensorInfo, gpu: int) -> None:
     if 0 not in shape and cu.cuPointerGetAttribute(_REACHABLE_ADDRESS, address)[0]:
         raise InputError(f"{info.name!r} is in memory that the engine's GPU, number {gpu}, can't reach.")
-    stream = interface.get("stream")
-    return address or 0, shape, LEGACY_STREAM if stream == _INTERFACE_LEGACY_STREAM else stream, array
 
 
 def _check_layout(info: TensorInfo, dtype: np.dtype | str, shape: Dimensions, strides: Dimensions | None) -> None:
@@ -123,5 +153,5 @@ def _not_dense(info: TensorInfo) -> InputError:
     return InputError(f"The GPU array for {info.name!r} must be contiguous, in row-major order, but is strided.")
 
 
-def _wrong_gpu(info: TensorInfo, given: int, expected: int) -> InputError:
+def wrong_gpu(info: TensorInfo, given: int, expected: int) -> InputError:
     return InputError(f"{info.name!r} is on GPU {given}, but the engine is on GPU {expected}.")

@@ -12,24 +12,25 @@ from tensorkiln.plan.signature import Dimensions
 from tensorkiln.runtime.backend import Outputs, Pending
 from tensorkiln.runtime.cuda.dispatch import Dispatcher
 from tensorkiln.runtime.cuda.executor import Executor
+from tensorkiln.runtime.cuda.foreign import Staged
 from tensorkiln.runtime.cuda.gpu import Gpu
 from tensorkiln.runtime.cuda.memory import ALIGNMENT
 from tensorkiln.runtime.cuda.output_pool import OutputPool
 from tensorkiln.runtime.cuda.staging import Download
 from tensorkiln.runtime.cuda.streams import Event, is_capturing
 from tensorkiln.runtime.cuda.timing import intervals
-from tensorkiln.runtime.tensors import Signature
+from tensorkiln.runtime.tensors import Signature, host_array
 
 
 class CudaSession:
     def __init__(
         self, gpu: Gpu, signature: Signature, executor: Executor, pool: OutputPool, faults: tuple[str, ...]
     ) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
         self._signature = signature
         self._executor = executor
         self._dispatcher = Dispatcher(gpu, signature, executor, pool, faults)
-        self._timeline = self._dispatcher.timeline
+        self.timeline = self._dispatcher.timeline
         self._marks: list[Event] = []
         self.stream = self._dispatcher.own_stream.handle
 
@@ -58,34 +59,35 @@ class CudaSession:
             if (address % ALIGNMENT or address <= 0) and 0 not in (shapes + prepared.binding.output_bounds)[place]:
                 name = (self._signature.input_names + self._signature.output_names)[place]
                 raise InputError(f"The address of {name!r} must be a nonzero multiple of {ALIGNMENT}: {address:#x}.")
-        switched = self._gpu.enter()
+        switched = self.gpu.enter()
         try:
             if stream and is_capturing(stream):
                 return self._dispatcher.capture(prepared, list(addresses), stream)
-            self._timeline.check_standing_word()
-            completion = self._timeline.begin(stream)
+            self.timeline.check_standing_word()
+            completion = self.timeline.begin(stream)
             completion.word = None
             try:
-                return self._executor.execute(prepared, list(addresses), stream, self._timeline.standing_word)
+                return self._executor.execute(prepared, list(addresses), stream, self.timeline.standing_word)
             finally:
                 completion.event.record(stream)
         finally:
             if switched:
-                self._gpu.leave()
+                self.gpu.leave()
 
     def synchronize(self) -> None:
         self._dispatcher.collect()
-        self._timeline.synchronize()
+        self.timeline.synchronize()
 
     def time_run(self, values: Sequence[Any]) -> tuple[float, ...]:
-        self._marks = self._marks or [Event(self._gpu, timed=True) for _ in range(4)]
-        arrays = self._signature.host_inputs(values)
+        self._marks = self._marks or [Event(self.gpu, timed=True) for _ in range(4)]
+        arrays = [x if type(x) is Staged else host_array(x, self._signature.inputs[n]) for n, x in enumerate(values)]
         self._dispatcher.marks = self._marks
         try:
             start = time.perf_counter()
             download, _ = self._dispatcher.start(arrays, None, None)
             queued = time.perf_counter()
-            assert isinstance(download, Download)
+            if not isinstance(download, Download):
+                raise InputError("Runs are timed from host to host, so images must be on the host.")
             download.result()
             end = time.perf_counter()
         finally:

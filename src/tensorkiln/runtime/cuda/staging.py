@@ -19,7 +19,7 @@ from tensorkiln.runtime.cuda.timeline import Completion
 
 # One core copies far slower than the bus, so a large array is pinned in pieces, each sent as soon as it is ready.
 PIECE_BYTES = 2 << 20
-_copiers = ThreadPoolExecutor(4, "tensorkiln-copy")
+copiers = ThreadPoolExecutor(4, "tensorkiln-copy")
 
 
 class BufferPair:
@@ -52,7 +52,7 @@ class BufferPair:
             host.array[start : start + piece.size] = piece
             return start, piece.size
 
-        for start, nbytes in _copiers.map(pin, range(0, source.size, PIECE_BYTES)):
+        for start, nbytes in copiers.map(pin, range(0, source.size, PIECE_BYTES)):
             call(cu.cuMemcpyHtoDAsync, address + start, host.address + start, nbytes, stream)
         return address
 

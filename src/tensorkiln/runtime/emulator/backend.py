@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.plan.program import Launch, Plan
 from tensorkiln.plan.signature import Binding
+from tensorkiln.runtime.emulator.memory import Region
 from tensorkiln.runtime.host_session import HostBackend
 from tensorkiln.runtime.tensors import Signature
 from tensorkiln.runtime.workers import Worker
@@ -23,6 +24,7 @@ _plan_numbers = itertools.count()
 class EmulatorBackend(HostBackend):
     def __init__(self, plan: Plan, signature: Signature) -> None:
         super().__init__(signature)
+        self.images: list[Region] = []  # what kernels can reach besides their arguments
         self._plan = plan
         self._number = next(_plan_numbers)
         seed = os.environ.get("TENSORKILN_EMULATOR_SEED") or "0"
@@ -42,6 +44,6 @@ class EmulatorBackend(HostBackend):
         return [(binding.profile, launch, ms) for launch, ms in times]
 
     def _run(self, binding: Binding, arrays: list[np.ndarray], seed: int | None) -> Any:
-        job = (binding, [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays], seed)
+        job = (binding, [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays], seed, self.images)
         # The worker remembers a few plans, and answers None for any other.
         return _worker.call(_RUN, self._number, None, *job) or _worker.call(_RUN, self._number, self._plan, *job)

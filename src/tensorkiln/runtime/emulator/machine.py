@@ -31,7 +31,7 @@ RawOutput = tuple[np.ndarray, Dimensions]
 
 
 def run(
-    number: int, plan: Plan | None, binding: Binding, inputs: list[np.ndarray], seed: int | None
+    number: int, plan: Plan | None, binding: Binding, inputs: list[np.ndarray], seed: int | None, images: list[Region]
 ) -> tuple[list[RawOutput], list[tuple[Launch, float]]] | None:
     """The outputs, and with no seed the launches' times, in the order written."""
     plan = _plans.pop(number, plan)
@@ -40,12 +40,15 @@ def run(
     _plans[number] = plan
     if len(_plans) > _REMEMBERED_PLANS:
         _plans.popitem(last=False)
-    machine = Machine(plan, binding, inputs, seed)
+    machine = Machine(plan, binding, inputs, seed, images)
     return machine.run(), machine.times
 
 
 class Machine:
-    def __init__(self, plan: Plan, binding: Binding, inputs: list[np.ndarray], seed: int | None) -> None:
+    def __init__(
+        self, plan: Plan, binding: Binding, inputs: list[np.ndarray], seed: int | None, images: list[Region]
+    ) -> None:
+        self._images = images
         self.times: list[tuple[Launch, float]] = []
         self._plan = plan
         self._program = program = plan.programs[binding.profile]
@@ -78,10 +81,11 @@ class Machine:
             start = time.perf_counter()
             try:
                 self._launch(launch)
-            except EmulationError as error:
+            except Exception as error:  # a plugin's kernel may raise anything
                 self._raise_fault()  # a kernel that reported bad input need not have written its output
                 name = self._plan.kernels[launch.kernel].name
-                message = f"Kernel {name} (nodes {list(launch.nodes)}, seed {self._seed}) {error}."
+                what = error if isinstance(error, EmulationError) else f"raised {type(error).__name__}: {error}"
+                message = f"Kernel {name} (nodes {list(launch.nodes)}, seed {self._seed}) {what}."
                 raise EmulationError(message).with_traceback(error.__traceback__) from None
             if self._seed is None:
                 self.times.append((launch, (time.perf_counter() - start) * 1e3))
@@ -97,6 +101,8 @@ class Machine:
             if not any(np.may_share_memory(region.data, data) for data in written) and region.first_unwritten() is None:
                 region.marks = None
         space = AddressSpace()
+        for image in self._images:  # first, since their tables hold these addresses
+            space.map(image)
         arguments = [
             space.map(regions[argument]) if isinstance(argument, Pointer) else evaluate(argument, self._sizes)
             for argument in launch.arguments

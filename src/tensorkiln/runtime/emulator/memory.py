@@ -65,9 +65,13 @@ class AddressSpace:
         self._regions: dict[int, Region] = {}
 
     def map(self, region: Region) -> int:
-        tag = len(self._regions) + 1
-        self._regions[tag] = region
-        return (tag << _TAG_SHIFT) + _ORIGIN
+        self._regions[len(self._regions) + 1] = region
+        return self.address_of(len(self._regions) - 1)
+
+    @staticmethod
+    def address_of(place: int) -> int:
+        """What `map` gives after it has been called `place` times."""
+        return ((place + 1) << _TAG_SHIFT) + _ORIGIN
 
     def load(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
         words = np.empty(addresses.shape, _UNSIGNED[dtype.itemsize])

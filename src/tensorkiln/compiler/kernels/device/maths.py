@@ -10,13 +10,13 @@ from tensorkiln.compiler.kernels.device.images import sample_image
 
 if triton.knobs.runtime.interpret:
     from tensorkiln.compiler.kernels.device import twins as library
-    from tensorkiln.compiler.kernels.device.twins import convert_float, dot, fast_tanh, wait_for_producers
+    from tensorkiln.compiler.kernels.device.twins import convert_float, dot, fast_exp2, fast_tanh, wait_for_producers
 else:
     from triton.language.extra.cuda import libdevice as library
 
-    from tensorkiln.compiler.kernels.device.hardware import convert_float, dot, fast_tanh, wait_for_producers
+    from tensorkiln.compiler.kernels.device.hardware import convert_float, dot, fast_exp2, fast_tanh, wait_for_producers
 
-__all__ = ["dot", "sample_image", "wait_for_producers"]
+__all__ = ["dot", "fast_exp2", "sample_image", "wait_for_producers"]
 
 acos, acosh, asin, asinh = library.acos, library.acosh, library.asin, library.asinh
 atan, atanh, cos, cosh = library.atan, library.atanh, library.cos, library.cosh
@@ -67,7 +67,7 @@ def fast_gelu(x):
     """max(x, 0) - |x| * P(normal > |x|), within 2e-6. The polynomial is a fit to that probability's log2."""
     a = tl.minimum(tl.abs(x), 8.0)
     power = ((((a * -0.00042586047 + 0.0068378648) * a - 0.051444518) * a - 0.4601297) * a - 1.1508619) * a - 1.0000091
-    return maximum(x, 0.0) - a * tl.exp2(power)
+    return maximum(x, 0.0) - a * fast_exp2(power)
 
 
 @triton.jit

@@ -1,0 +1,144 @@
+"""`Engine.map`: loads items on many threads, runs them in batches on a few, and gives each its own outputs."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.errors import InputError
+from tensorkiln.plan.images import read_choice
+from tensorkiln.runtime import stacking
+from tensorkiln.runtime.backend import Outputs
+from tensorkiln.runtime.batches import Batches
+from tensorkiln.runtime.decoding import Decoder
+from tensorkiln.runtime.pipeline import Pipeline
+from tensorkiln.runtime.tensors import Signature, host_array
+from tensorkiln.runtime.workers import usable_cores
+from tensorkiln.vision.files import Video, image_files
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.engine import Engine
+
+log = logging.getLogger(__name__)
+
+_GPU_RUNNERS = 3  # one uploads, one computes and one downloads
+_LOADED_TOGETHER = 4  # a task for each item would cost a tenth of a small image's decoding
+
+
+@dataclass
+class _Done:
+    """An item that has been run already."""
+
+    result: Outputs | InputError
+
+
+class Mapper:
+    def __init__(
+        self, engine: Engine, signature: Signature, batch_size: int | None, decoder: str, verdicts: dict[Any, bool]
+    ) -> None:
+        self._engine, self._signature = engine, signature
+        self._batches = Batches(engine.plan, signature.input_names[0]) if signature.inputs else None
+        most = self._batches.most if self._batches and self._batches.has_rows else 1
+        if batch_size is None:
+            # Only images are sure to be independent along the first axis.
+            batch_size = most if len(signature.images) == len(signature.inputs) else 1
+        if not isinstance(batch_size, Integral) or not 1 <= batch_size <= most:
+            raise InputError(
+                f"Expected batch_size to be from 1 to {most}, but got {batch_size!r}. An engine can batch items "
+                "as far as the first axis of all its inputs and outputs is one size with that range."
+            )
+        self._batch_size, self._most, self._cores = int(batch_size), most, usable_cores()
+        self._decoder = Decoder(decoder, engine.device, self._batch_size, self._cores, verdicts)
+        self._order: str | None = None
+
+    def results(self, items: Any, max_wait: float, on_error: str, array_channels: str | None) -> Iterator[Any]:
+        on_error = read_choice("on_error", on_error, ("raise", "skip", "return"))
+        if not isinstance(max_wait, Real) or not 0 <= max_wait <= 3600:
+            raise InputError(f"Expected max_wait as seconds from 0 to 3600, but got {max_wait!r}.")
+        if isinstance(items, str | os.PathLike):
+            items = image_files(items)
+        if not isinstance(items, Iterable) or isinstance(items, Mapping | bytes):
+            raise InputError(f"Expected a folder, or a list or iterable of inputs, but got {type(items).__name__}.")
+        self._order = "bgr" if isinstance(items, Video) else array_channels
+        return _with_errors(self._all_results(items, float(max_wait)), on_error)
+
+    def _all_results(self, items: Iterable[Any], max_wait: float) -> Iterator[Outputs | InputError]:
+        if not isinstance(items, list | tuple):
+            items = map(self._secured, items)
+        elif any(map(stacking.is_on_gpu, items)):  # they belong to this thread's streams, and running only queues them
+            yield from map(self._run_alone, items)
+            return
+        runners = _GPU_RUNNERS if self._engine.device.startswith("cuda") else 1
+        self._loaders = ThreadPoolExecutor(self._cores, "tensorkiln-load")
+        self._runners = ThreadPoolExecutor(runners, "tensorkiln-run")
+        depth = runners + 1 + -(-2 * self._cores // self._batch_size) * bool(self._signature.images)
+        try:
+            yield from Pipeline(self._start, self._batch_size, depth).results(items, max_wait)
+        finally:
+            for pool in (self._loaders, self._runners):
+                pool.shutdown(wait=False, cancel_futures=True)
+
+    def _secured(self, item: Any) -> Any:
+        """A camera may write its next frame over this one."""
+        return _Done(self._run_alone(item)) if stacking.is_on_gpu(item) else stacking.copied(item)
+
+    def _start(self, items: Sequence[Any]) -> Future[list[Any]]:
+        step = min(-(-len(items) // self._cores), _LOADED_TOGETHER)
+        loading = [self._loaders.submit(self._load, items[at : at + step]) for at in range(0, len(items), step)]
+        return self._runners.submit(self._run, loading)
+
+    def _load(self, items: Sequence[Any]) -> list[stacking.Loaded | _Done]:
+        signature, ports = self._signature, self._signature.images
+        loaded: list[stacking.Loaded | _Done] = []
+        for item in items:
+            try:
+                if type(item) is not _Done:
+                    values = zip(signature.inputs, signature.input_values(item, self._order), strict=True)
+                    item = {
+                        info.name: self._decoder.load(x, ports[info.name])
+                        if info.name in ports
+                        else host_array(x, info)
+                        for info, x in values
+                    }
+                loaded.append(item)
+            except InputError as error:
+                loaded.append(_Done(error))
+        return loaded
+
+    def _run(self, loading: list[Future[list[Any]]]) -> list[Outputs | InputError]:
+        items = [item for part in loading for item in part.result()]
+        loading.clear()
+        waiting = [item for item in items if type(item) is not _Done]
+        results = (result for group in stacking.groups(waiting, self._most) for result in self._run_together(group))
+        return [item.result if type(item) is _Done else next(results) for item in items]
+
+    def _run_together(self, group: list[stacking.Loaded]) -> Sequence[Outputs | InputError]:
+        if len(group) > 1:
+            try:
+                return stacking.shared_out(self._engine.run(stacking.stacked(group)), group)
+            except InputError:
+                pass  # alone, only the items at fault fail
+        return list(map(self._run_alone, group))
+
+    def _run_alone(self, item: Any) -> Outputs | InputError:
+        try:
+            return self._engine.run(item, self._order)
+        except InputError as error:
+            return error
+
+
+def _with_errors(results: Iterator[Outputs | InputError], on_error: str) -> Iterator[Any]:
+    with closing(results):  # type: ignore[type-var]
+        for result in results:
+            if not isinstance(result, InputError) or on_error == "return":
+                yield result
+            elif on_error == "raise":
+                raise result
+            else:
+                log.warning("Skipped: %s", result)

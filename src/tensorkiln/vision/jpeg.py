@@ -1,0 +1,48 @@
+"""Tells the JPEGs that a GPU's decoder shows just as OpenCV does."""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import NamedTuple
+
+from tensorkiln.vision.files import Encoded, FilePath, decode
+from tensorkiln.vision.pictures import Picture
+from tensorkiln.vision.transform import Transform
+
+_BASELINE, _HUFFMAN, _SCAN, _QUANTIZERS, _RESTARTS, _EXIF, _ADOBE, _COMMENT = b"\xc0\xc4\xda\xdb\xdd\xe1\xee\xfe"
+_HARMLESS = frozenset([_HUFFMAN, _QUANTIZERS, _RESTARTS, _COMMENT, *range(0xE0, 0xF0)]) - {_ADOBE}
+# 8 bits; Y, Cb and Cr; sampled as 4:4:4, 4:2:2 or 4:2:0.
+_PLAIN_FRAME = re.compile(rb"\x08(....)\x03\x01[\x11\x21\x22].\x02\x11.\x03\x11.", re.DOTALL)
+# Anything like EXIF's orientation tag, in either byte order, with a value other than "upright".
+_TURNED = re.compile(rb"\x01\x12\0(?!\x03\0\0\0\x01\0\x01)[\x01-\x0c]|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)[\x01-\x0c]\0")
+_SIDES = range(64, 8193)
+
+
+class Jpeg(NamedTuple):
+    """A picture that is still encoded."""
+
+    data: bytes
+    source: FilePath | Encoded
+    transform: Transform
+
+    def picture(self) -> Picture:
+        return Picture(decode(self.source, self.data), "bgr", self.transform)
+
+
+def plain_size(data: bytes) -> tuple[int, int] | None:
+    """Height and width, for a whole, upright, baseline colour JPEG in one scan. None for all else."""
+    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+        return None
+    size, at = None, 2
+    while at + 5 < len(data) and data[at] == 0xFF:
+        marker, start, at = data[at + 1], at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])
+        if marker == _SCAN:
+            return size if data[start] == 3 else None
+        if marker == _BASELINE and not size and (frame := _PLAIN_FRAME.fullmatch(data, start, at)):
+            size = struct.unpack(">HH", frame[1])
+            if size[0] not in _SIDES or size[1] not in _SIDES:
+                return None
+        elif marker not in _HARMLESS or (marker == _EXIF and _TURNED.search(data, start, at)):
+            return None
+    return None
