@@ -25,7 +25,9 @@ def build(kernel: Kernel, stages: int, target: Target) -> Kernel | str:
     try:
         compiled = _compile(kernel, stages, target)
     except Exception as error:  # Triton has no one type for its failures, and they don't all pickle
-        causes = [error, *filter(None, [error.__cause__])]
+        causes: list[BaseException] = [error]
+        while causes[-1].__cause__:  # one for each jit function on the way to the fault
+            causes.append(causes[-1].__cause__)
         return "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes)
     if compiled.metadata.shared > target.shared_bytes:
         return f"it needs {compiled.metadata.shared} bytes of shared memory, and the GPU has {target.shared_bytes}"

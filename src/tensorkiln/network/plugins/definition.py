@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     from tensorkiln.network.tensor import Operand, Tensor
 
 Function = Callable[..., Any]
+Identity = tuple[str | None, str, str, str]
 LANGUAGES = ("triton", "cuda")
 
-_defined: dict[tuple[str | None, str, str, str], Plugin] = {}
+_defined: dict[Identity, Plugin] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +42,16 @@ class Plugin:
     inputs: tuple[inspect.Parameter, ...] = field(repr=False)
     fields: tuple[Field, ...] = field(repr=False)
 
+    @property
+    def identity(self) -> Identity:
+        return self.domain, self.name, self.version, self.namespace
+
     @staticmethod
     def registered() -> list[Plugin]:
         """The built-in plugins, then all that this process has defined."""
         from tensorkiln.network.plugins.built_in import BUILT_IN
 
-        return list(dict.fromkeys([*BUILT_IN, *_defined.values()]))
+        return list(({each.identity: each for each in BUILT_IN} | _defined).values())
 
     @staticmethod
     def load(path: PathLike) -> list[Plugin]:
@@ -177,7 +182,8 @@ def plugin(
         own_domain = "" if domain == "ai.onnx" else domain
         forms = (function, composed if kernel else function, reference)
         made = Plugin(name, own_domain, str(version), namespace, kernel, *forms, types, inputs, fields)
-        _defined[own_domain, name, made.version, namespace] = made
+        if not function.__module__.startswith("tensorkiln."):  # the built-in ones must not displace a user's
+            _defined[made.identity] = made
         return made
 
     return define

@@ -13,18 +13,17 @@ import xxhash
 
 from tensorkiln.errors import InputError
 from tensorkiln.network.plugins.built_in import BUILT_IN
-from tensorkiln.network.plugins.definition import Plugin, describe_failure
+from tensorkiln.network.plugins.definition import Identity, Plugin, describe_failure
 
 
 def read_plugins(given: Any) -> tuple[Plugin, ...]:
     """Without the built-in ones, which are always there."""
     is_several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    found: dict[tuple[str | None, ...], Plugin] = {}
+    found: dict[Identity, Plugin] = {}
     for plugin in (each for item in (given if is_several else [given]) for each in _plugins_in(item)):
-        first = found.setdefault((plugin.domain, plugin.name, plugin.version, plugin.namespace), plugin)
-        if first is not plugin:
+        if plugin not in BUILT_IN and found.setdefault(plugin.identity, plugin) is not plugin:
             raise InputError(f"Two plugins are named '{plugin.name}', with the same domain, version and namespace.")
-    return tuple(plugin for plugin in found.values() if plugin not in BUILT_IN)
+    return tuple(found.values())
 
 
 def _plugins_in(item: Any) -> list[Plugin]:
