@@ -115,21 +115,23 @@ def as_array(value: Any) -> np.ndarray:
 
 
 class Backend(base.Backend):
-    """Devices are "CUDA", "CUDA:1", "CPU" and "EMULATOR". Other keywords are those of `tk.build`."""
+    """Devices are "CUDA", "CUDA:1", "CPU" and "EMULATOR". Its default and other keywords are those of `tk.build`."""
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CUDA", **kwargs: Any) -> PreparedModel:
+    def prepare(cls, model: onnx.ModelProto, device: str | None = None, **kwargs: Any) -> PreparedModel:
         # ONNX's test runner passes each case's tolerances along.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        return PreparedModel(model, resolve_device(device.lower()), options)
+        return PreparedModel(model, resolve_device(device and device.lower()), options)
 
     @classmethod
-    def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CUDA", **kwargs: Any) -> tuple[Any, ...]:
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str | None = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: str = "CUDA", outputs_info: Any = None, **kwargs: Any
+        cls, node: onnx.NodeProto, inputs: Any, device: str | None = None, outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
         arrays = dict(zip(filter(None, node.input), map(as_array, inputs), strict=True))
         described = [

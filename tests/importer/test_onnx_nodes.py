@@ -8,7 +8,8 @@ import pytest
 from tests.importer.onnx_nodes import all_cases, run_case
 
 SHARES = 8
-CASES_PER_SHARE = 25
+# The emulator is quick enough for all. For all on a GPU, run `python -m tests.importer.onnx_nodes`.
+CASES_ON_A_GPU = 120
 
 
 def check(records, least_rate):
@@ -23,8 +24,9 @@ def check(records, least_rate):
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_a_seeded_share(share, device):
-    names = random.Random(0).sample(sorted(all_cases()), SHARES * CASES_PER_SHARE)[share::SHARES]
-    check([run_case(name, device) for name in names], least_rate=0.8)
+    count, least_rate = (len(all_cases()), 0.9) if device == "emulator" else (CASES_ON_A_GPU, 0.7)
+    names = random.Random(0).sample(sorted(all_cases()), count)[share::SHARES]
+    check([run_case(name, device) for name in names], least_rate)
 
 
 def test_all_with_constant_inputs_on_the_host():

@@ -37,16 +37,17 @@ def test_max_roi_pool(device):
 
 
 def test_blocked_int4_weights(device):
-    levels = np.random.default_rng(0).integers(-8, 8, (2, 10, 6)).astype(ml_dtypes.int4)
+    levels = np.random.default_rng(0).integers(-8, 8, (2, 300, 400)).astype(ml_dtypes.int4)
     model = model_of(
-        "w = DequantizeLinear<axis=0, block_size=4>(q, s, z) y = MatMul(x, w)",
-        "float[N,10] x",
+        "w = DequantizeLinear<axis=0, block_size=128>(q, s, z) y = MatMul(x, w)",
+        "float[N,300] x",
         21,
         q=levels[0],
         z=levels[1, :3],
-        s=random_array(3, 6),
+        s=random_array(3, 400),
     )
-    check_at(model, device, {"N": 1}, {"N": 5})
+    engine = check_at(model, device, {"N": 1}, {"N": 5})
+    assert not any("DequantizeLinear_0" in kernel["nodes"] for kernel in engine.inspect()["kernels"])
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,13 @@ def test_a_function_that_calls_itself_is_refused():
     assert "nested more than" in refusal(onnx.parser.parse_model(text))
 
 
+def test_functions_that_double_at_each_level_are_refused_at_once():
+    levels = [f"{FUNCTION} F{n} (x) => (y) {{ a = local.F{n + 1}(x) y = local.F{n + 1}(a) }}" for n in range(40)]
+    last = f"{FUNCTION} F40 (x) => (y) {{ y = Relu(x) }}"
+    text = f"{HEADER} g (float[2] x) => (float[2] y) {{ y = local.F0(x) }} {' '.join(levels)} {last}"
+    assert "2,000,000 nodes" in refusal(onnx.parser.parse_model(text))
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

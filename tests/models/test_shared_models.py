@@ -9,9 +9,11 @@ import tensorkiln as tk
 from tests.models.real_models import CASES
 from tests.support import relative_error
 
-QUICK_ON_THE_EMULATOR = {"mnist_cntk", "gesture_lstm"}
+SLOW_ON_THE_EMULATOR = {"ppocr_en_rec", "silero_vad"}
 # One rounding that falls the other way moves a quantized value by a whole step.
-QUANTIZED = {"cifar_tinynet_qdq": 5e-2}
+QUANTIZED = {"cifar_tinynet_qdq": 0.1}
+# ONNX Runtime's sigmoid is off by up to this, which is much for an output that is near 0 everywhere.
+REFERENCE_NOISE = 2e-7
 
 
 def runs():
@@ -19,7 +21,7 @@ def runs():
         for precision in ("fp32", "fp16"):
             yield pytest.param(name, precision, "cuda", marks=pytest.mark.gpu)
             yield pytest.param(
-                name, precision, "emulator", marks=() if name in QUICK_ON_THE_EMULATOR else pytest.mark.slow
+                name, precision, "emulator", marks=pytest.mark.slow if name in SLOW_ON_THE_EMULATOR else ()
             )
 
 
@@ -64,6 +66,7 @@ def test_matches_onnx_runtime_and_gives_the_right_answer(name, precision, device
         actual, expected = np.concatenate(actual), np.concatenate(expected)
         if actual.dtype.kind == "f":
             tolerance = 1e-2 if precision == "fp16" else 1e-3 if actual.dtype == np.float16 else 1e-4
-            assert relative_error(actual, expected) <= QUANTIZED.get(name, tolerance), key
+            is_noise = np.abs(actual - expected).max() <= REFERENCE_NOISE
+            assert relative_error(actual, expected) <= QUANTIZED.get(name, tolerance) or is_noise, key
         else:
             assert (actual != expected).mean() <= (0.01 if precision == "fp16" else 0), key

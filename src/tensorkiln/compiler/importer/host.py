@@ -160,7 +160,8 @@ class _Evaluator:
                 return exact
         known = [a if isinstance(a, Tabulated) else Tabulated(self._cases(a), (a, 1)) for a in arguments]
         _limit([argument.cases for argument in known])
-        cases = np.asarray(FUNCTIONS[function].numpy(*(argument.cases for argument in known))).astype(x.dtype)
+        cases = np.asarray(FUNCTIONS[function].numpy(*(argument.cases for argument in known)))
+        cases = (cases.astype(x.dtype) if function == "cast" else cases).astype(dtypes.computed_as(x.dtype))
         terms = [term for argument in known for term in argument.ratio or (None,)]
         is_float = dtypes.is_float(x.dtype)
         if not is_float and cases.min() == cases.max():
@@ -172,7 +173,7 @@ class _Evaluator:
             if not np.all((rounding(numerator, denominator) == cases) | (denominator == 0)):
                 return Tabulated(cases)
             whole = rounding(*terms)
-            return Tabulated(self._cases(whole).astype(x.dtype), (whole, 1)) if is_float else whole
+            return Tabulated(self._cases(whole).astype(cases.dtype), (whole, 1)) if is_float else whole
         return Tabulated(cases, _ON_RATIOS[function](*terms) if function in _ON_RATIOS and is_float else None)
 
     def _cases(self, size: Size) -> np.ndarray:

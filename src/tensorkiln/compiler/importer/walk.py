@@ -24,7 +24,7 @@ from tensorkiln.plan.program import TensorSpec
 NEWEST_OPSET = 29
 
 
-class _NodeError(ModelError):
+class NodeError(ModelError):
     """Names its node already."""
 
 
@@ -76,7 +76,7 @@ class _Frame:
             try:
                 with scope(origins=callers if self.is_standard_body else (node.name or "", *callers)):
                     self._import(node)
-            except _NodeError:
+            except NodeError:
                 raise
             # Nothing has checked the model before, so an operator may meet any rank, type or attribute.
             except (ModelError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -84,11 +84,11 @@ class _Frame:
                     raise
                 raise self._blame(node, error) from (None if isinstance(error, ModelError) else error)
 
-    def _blame(self, node: ir.Node, error: Exception) -> _NodeError:
+    def _blame(self, node: ir.Node, error: Exception) -> NodeError:
         operands = (self.values.get(value) for value in node.inputs if value is not None)
         given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in operands if isinstance(x, Tensor))
         cause = error if isinstance(error, ModelError) else f"its inputs or attributes are invalid ({error})"
-        return _NodeError(f"Can't compile {node.op_type} node '{node.name}'{given and f' of {given}'}: {cause}.")
+        return NodeError(f"Can't compile {node.op_type} node '{node.name}'{given and f' of {given}'}: {cause}.")
 
     def lookup(self, value: ir.Value | None) -> Any:
         if value is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.compiler.graph import dtypes, ops
+from tensorkiln.compiler.graph import dtypes, levels, ops
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer.arguments import (
     along,
@@ -34,6 +34,10 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     blocks = replaced(x.shape, axis, sizes.ceil_div(x.shape[axis], block_size))
     for given, needed in zip(parameter.shape, blocks, strict=True):
         ops.require_equal(given, needed, "the number of scales and that of blocks")
+    if parameter.value is not None and x.value is not None:  # a view so much larger than its source would not fold
+        return ops.narrow(
+            ops.constant(parameter.value.repeat(block_size, axis), parameter.dtype), axis, 0, x.shape[axis]
+        )
     return ops.view(parameter, x.shape, lambda *index: replaced(index, axis, index[axis] // block_size))
 
 
@@ -41,11 +45,10 @@ def _quantized(steps: Tensor, zero_point: Tensor | None, dtype: np.dtype, satura
     """From a real number of steps."""
     if dtype not in dtypes.TRITON_NAMES:
         raise ModelError(f"quantizing to {dtype} is not supported")
-    levels = steps if dtypes.is_float(dtype) else ops.apply("round", steps)
-    levels = ops.cast(levels, dtypes.FLOAT32)
+    steps = ops.cast(steps if dtypes.is_float(dtype) else ops.apply("round", steps), dtypes.FLOAT32)
     if zero_point is not None and not _is_zero(zero_point):
-        levels = levels + ops.cast(zero_point, levels.dtype)
-    return converted(levels if dtypes.is_float(dtype) else clip(levels, *dtypes.limits(dtype)), dtype, saturate)
+        steps = steps + ops.cast(zero_point, steps.dtype)
+    return converted(steps if dtypes.is_float(dtype) else clip(steps, *dtypes.limits(dtype)), dtype, saturate)
 
 
 def _is_zero(x: Tensor) -> bool:
@@ -115,7 +118,14 @@ def _plain(parameter: Tensor) -> Tensor:
 @operator("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     exact = dtypes.FLOAT32 if dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype) else dtypes.INT32
-    return matmul(_centred(a, a_zero and _per_row(a_zero), exact), _centred(b, b_zero and _plain(b_zero), exact))
+    a_zero, b_zero = a_zero and _per_row(a_zero), b_zero and _plain(b_zero)
+    if _are_bytes(a, b) and min(a.rank, b.rank) >= 2 and (sums := levels.integer_matmul(a, a_zero, b, b_zero)):
+        return sums
+    return matmul(_centred(a, a_zero, exact), _centred(b, b_zero, exact))
+
+
+def _are_bytes(*tensors: Tensor) -> bool:
+    return all(x.dtype in (dtypes.INT8, dtypes.UINT8) for x in tensors)
 
 
 @operator("ConvInteger")
@@ -124,7 +134,14 @@ def conv_integer(
 ) -> Tensor:
     for name in attributes.keys() - (conv.__kwdefaults__ or {}).keys():
         raise ModelError(f"the attribute '{name}' is not supported")
-    return conv(_centred(x, x_zero and _plain(x_zero)), _centred(w, w_zero and _spread(w_zero, w, 0)), **attributes)
+    x_zero, w = x_zero and _plain(x_zero), _centred(w, w_zero and _spread(w_zero, w, 0))
+    is_deep = w.shape[1:2] != (1,) or attributes.get("group", 1) == 1
+    if _are_bytes(x) and is_deep and w.value is not None and np.array_equal(w.value, w.value.astype(np.int8)):
+        like = conv(ops.placeholder(x.shape, dtypes.FLOAT32), ops.cast(w, dtypes.FLOAT32), **attributes)
+        x, zero = levels.signed(ops.assume_shape(x, like.inputs[0].shape), x_zero)
+        sums = levels.look_up(ops.constant(levels.weight_sums(like, w.value), dtypes.INT32), like)
+        return levels.product(like, x, ops.cast(w, dtypes.INT8)) - zero * sums
+    return conv(_centred(x, x_zero), w, **attributes)
 
 
 def _requantized(sums: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:

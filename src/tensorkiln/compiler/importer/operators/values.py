@@ -117,6 +117,8 @@ def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int
         raise ModelError("the step is 0")
     if not dtypes.is_float(start.dtype):
         (first,), (end,), (step,) = (size_list(x, what) for x in (start, limit, delta))
+        if sizes.lowest(step) < 0 < sizes.highest(step):
+            raise ModelError(f"the step, {step}, may have either sign")
         count = sizes.maximum(
             -((first - end) // step) if sizes.lowest(step) < 0 else sizes.ceil_div(end - first, step), 0
         )
