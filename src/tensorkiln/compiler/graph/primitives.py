@@ -128,6 +128,8 @@ class Attention(Op):
     scale: float
     scores: Graph
     guarded: bool  # a softmax that is NaN counts as zeros
+    horizon: Size | None = None  # where key > query + horizon, the score is `beyond`
+    beyond: float = -np.inf  # or as good as that, such as -3.4e38
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,9 @@ class _Tile:
         counts = (*batch, sizes.ceil_div(queries, self.blocks.queries))
         self.count = sizes.product(counts)
         *self.batch, down = indexing.unflatten(indices.program(self.count), counts)
-        self.query, self.queries = indices.tile("query", queries, down, self.blocks.queries, ROWS)
+        # Under a causal mask the last queries have the most to do, so they start first.
+        self.down = down if self.op.horizon is None else counts[-1] - 1 - down
+        self.query, self.queries = indices.tile("query", queries, self.down, self.blocks.queries, ROWS)
         self.column, self.columns = indices.tile("column", width, 0, _block(width), COLUMNS)
         self.values.position = (*self.batch, self.query, self.column)
 
@@ -118,15 +120,35 @@ class _Tile:
         # A few keys left over get a smaller block of their own, and the loop then needs no mask.
         rest = length % block if isinstance(length, int) and _block(length % block) < block else 0
         steps = sizes.ceil_div(length - rest, block)
-        if steps == 1:
-            self._visit(q, length - rest, 0, block)
-        elif steps != 0:
-            with code.block(f"for step in range({indices.render(steps)}):"):
-                self._visit(q, length - rest, indices.variable("step", steps, code.here("step")), block)
-        if rest:
-            self._visit(q, rest, 0, _block(rest), start=length - rest)
+        if self.op.horizon is not None and sizes.highest(length) > block:
+            self._sweep_to_horizon(q, self.op.horizon)
+        else:
+            if steps == 1:
+                self._visit(q, length - rest, 0, block)
+            elif steps != 0:
+                self._sweep(q, length - rest, str(indices.render(steps)))
+            if rest:
+                self._visit(q, rest, 0, _block(rest), start=length - rest)
         code.line(f"attended = softmax.normalize(total, weighted, {self.op.guarded})")
         return code.here("attended", self.queries.tiles | self.columns.tiles)
+
+    def _sweep(self, q: Value, length: Size, limits: str) -> None:
+        code, block = self.values.code, self.blocks.keys
+        step = code.fresh("step")
+        with code.block(f"for {step} in range({limits}):"):
+            number = self.values.indices.variable("step", sizes.ceil_div(length, block), code.here(step))
+            self._visit(q, length, number, block)
+
+    def _sweep_to_horizon(self, q: Value, horizon: Size) -> None:
+        """Skips the blocks of keys that are masked for all of these queries."""
+        render, length, block = self.values.indices.render, self.k.shape[-2], self.blocks.keys
+        reach = sizes.maximum((self.down + 1) * self.blocks.queries + horizon, 0)
+        steps = sizes.ceil_div(length, block)
+        seen = render(sizes.minimum(sizes.ceil_div(reach, block), steps))
+        self._sweep(q, length, str(seen))
+        if self.op.beyond > -math.inf:  # a row with nothing but such scores weighs all keys alike, later ones too
+            is_blind = f"tl.reduce((peak < {self.op.beyond / 2!r}).to(tl.int32), 0, maths.add) > 0"
+            self._sweep(q, length, f"{seen}, tl.where({is_blind}, {render(steps)}, {seen})")
 
     def _visit(self, q: Value, length: Size, step: Size, block: int, start: Size = 0) -> None:
         """Takes in block number `step` of the `length` keys from `start` on."""

@@ -10,6 +10,7 @@ from tensorkiln.compiler.graph import dtypes, ops
 from tensorkiln.compiler.graph.primitives import Arrange, Attention, Elementwise, MatMul, Reduce, View
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_of, scope
 from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.passes import causal
 from tensorkiln.compiler.passes.patterns import is_reshape, operands_of, scaled
 from tensorkiln.compiler.passes.scores import score_function
 from tensorkiln.plan import sizes
@@ -132,8 +133,9 @@ def _attention(match: _Match, result: Tensor, new: Mapping[Tensor, Tensor], mode
         return ops.reshape(ops.broadcast_to(x, (*spread, *x.shape[-2:])), (*batch, *x.shape[-2:]))
 
     inputs = [operand(q, own_batch), operand(ops.move_axis(k, -1, -2), own_batch), operand(result.inputs[1], batch)]
-    scores, score_operands = score_function(steps, new, (*batch, *match.product.shape[-2:]))
-    op = Attention(mode, scale, scores, match.guarded)
+    shape = (*batch, *match.product.shape[-2:])
+    scores, score_operands = score_function(steps, new, shape)
+    op = Attention(mode, scale, scores, match.guarded, *causal.find_horizon(scores, score_operands, shape))
     return Tensor(op, (*inputs, *score_operands), result.shape, result.dtype)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorkiln.compiler import precision
+from tensorkiln.compiler import precision, ranges
 from tensorkiln.compiler.graph import indexing, ops
 from tensorkiln.compiler.graph.primitives import Conv, Elementwise, MatMul
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, origins_of, scope
@@ -88,10 +88,12 @@ def _alike(a: Tensor, b: Tensor, options: Options) -> bool:
 def _scaled(linear: Linear, scale: Tensor, options: Options) -> Tensor | None:
     product = linear.product
     x, weights = product.inputs
+    if weights.dtype != product.dtype:  # 8-bit levels
+        return None
     scaled = weights * (ops.move_axis(scale, 1, 0) if isinstance(product.op, Conv) else scale)
     if scaled.value is None or not np.isfinite(scale.value).all():  # type: ignore[arg-type]
         return None
-    if precision.precision_of(product, options) == "fp16" and not precision.fits_fp16(scaled.value):
+    if precision.precision_of(product, options) == "fp16" and not ranges.fits_fp16(scaled.value):
         return None
     result = Tensor(product.op, (x, scaled), product.shape, product.dtype)
     return result + linear.bias * scale if linear.bias else result
@@ -121,7 +123,12 @@ def merge_summed_convs(graph: Graph, options: Options) -> Graph:
 
 def _is_pointwise(conv: Tensor, total: Tensor) -> bool:
     """A 1x1 convolution that reads no padding."""
-    if not isinstance(conv.op, Conv) or conv.op.groups != 1 or conv.shape != total.shape:
+    if (
+        not isinstance(conv.op, Conv)
+        or conv.op.groups != 1
+        or conv.shape != total.shape
+        or conv.dtype != conv.inputs[0].dtype
+    ):
         return False
     *inputs, weights = conv.inputs
     space = tuple(

@@ -19,7 +19,7 @@ def settled_comparison(tensor: Tensor, function: str) -> Tensor | None:
     definition, everywhere = FUNCTIONS[function], indexing.axes(tensor.shape)
     if not definition.compares or definition.on_sizes is None:
         return None
-    sides = [_expression(x, everywhere, _DEEPEST) for x in tensor.inputs]
+    sides = [expression(x, everywhere) for x in tensor.inputs]
     if None in sides or (truth := definition.on_sizes(*sides)) is None:
         return None
     return ops.broadcast_to(ops.constant(truth, dtypes.BOOL), tensor.shape)
@@ -30,14 +30,14 @@ def gather_as_view(gather: Tensor) -> Tensor | None:
     source, *chosen = gather.inputs
     index = []
     for x, extent in zip(chosen, source.shape, strict=True):
-        position = _expression(x, indexing.axes(gather.shape), _DEEPEST)
+        position = expression(x, indexing.axes(gather.shape))
         if position is None or indexing.undecided([(position, extent)]):
             return None
         index.append(position)
     return ops.view(source, gather.shape, lambda *_: index)
 
 
-def _expression(x: Tensor, index: Index, depth: int) -> Size | None:
+def expression(x: Tensor, index: Index, depth: int = _DEEPEST) -> Size | None:
     """The integer x[index], with broadcasting, if it is known before run time."""
     if x.dtype != dtypes.INT64 or 0 in x.shape:
         return None
@@ -48,11 +48,11 @@ def _expression(x: Tensor, index: Index, depth: int) -> Size | None:
         case Constant(value):
             return sizes.as_size(value.item()) if value.size == 1 else _affine(x, index)
         case View(bounds=()):
-            return _expression(x.inputs[0], indexing.through_view(x, index)[0], depth)
+            return expression(x.inputs[0], indexing.through_view(x, index)[0], depth)
         case Concat(axis) if isinstance(place := index[axis], int) and all(part.shape[axis] == 1 for part in x.inputs):
-            return _expression(x.inputs[place], index, depth)
+            return expression(x.inputs[place], index, depth)
         case Elementwise("add" | "sub" | "mul" as function) if depth:
-            a, b = (_expression(operand, index, depth - 1) for operand in x.inputs)
+            a, b = (expression(operand, index, depth - 1) for operand in x.inputs)
             return None if a is None or b is None else FUNCTIONS[function].on_sizes(a, b)  # type: ignore[misc]
     return None
 
@@ -66,5 +66,5 @@ def _affine(constant: Tensor, index: Index) -> Size | None:
     steps = [int(value.take(min(1, extent - 1), axis).flat[0]) - start for axis, extent in enumerate(value.shape)]
     if max(map(abs, (start, *steps))) >= 2**31:
         return None
-    rising = start + sum(step * grid for step, grid in zip(steps, np.indices(value.shape, sparse=True), strict=True))
+    rising = start + np.tensordot(steps, np.indices(value.shape), 1)
     return start + indexing.address(index, tuple(steps)) if (value == rising).all() else None

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.compiler import precision
+from tensorkiln.compiler import precision, ranges
 from tensorkiln.compiler.graph import dtypes, indexing, ops
 from tensorkiln.compiler.graph.primitives import Arrange, Conv, Custom, Input, MatMul
 from tensorkiln.compiler.graph.tensor import Graph, Tensor
@@ -15,7 +15,7 @@ from tensorkiln.compiler.options import Options
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Shape, Size
 
-_VECTOR = 8  # channels in a 16-byte load
+_VECTOR = 8  # 16-bit channels in a 16-byte load
 _NARROWEST_GROUP = 32  # channels that keep tensor cores busy
 
 
@@ -40,13 +40,13 @@ def _with_narrow_factors(node: Tensor, op: Custom, mode: str) -> Tensor:
     inputs = list(node.inputs)
     for place in op.factors:
         weights = inputs[place].inputs[0].value
-        if weights is not None and weights.dtype != dtypes.FLOAT64 and precision.fits_fp16(weights):
+        if weights is not None and weights.dtype != dtypes.FLOAT64 and ranges.fits_fp16(weights):
             inputs[place] = _operand(inputs[place].inputs[0], tuple(range(weights.ndim)), (), mode)
     return replace(node, inputs=tuple(inputs))
 
 
 def _operand(x: Tensor, order: tuple[int, ...], vector_axes: tuple[int, ...], mode: str) -> Tensor:
-    return Tensor(Arrange(order, precision.STORED_AS[mode], vector_axes), (x,), x.shape, x.dtype)
+    return Tensor(Arrange(order, precision.STORED_AS.get(mode, x.dtype), vector_axes), (x,), x.shape, x.dtype)
 
 
 def _matrices(x: Tensor, mode: str) -> Tensor:
@@ -61,7 +61,8 @@ def _right_operand(x: Tensor, mode: str) -> Tensor:
 
 
 def _product(lefts: list[Tensor], right: Tensor, mode: str, kind: str) -> Tensor:
-    return Tensor(MatMul(mode, kind), (*lefts, right), (*lefts[0].shape[:2], right.shape[2]), right.dtype)
+    dtype = {"int8": dtypes.INT32, "fp8": dtypes.FLOAT32}.get(mode, right.dtype)
+    return Tensor(MatMul(mode, kind), (*lefts, right), (*lefts[0].shape[:2], right.shape[2]), dtype)
 
 
 def _matmul(tensor: Tensor, mode: str) -> Tensor:
@@ -80,7 +81,7 @@ def _matmul(tensor: Tensor, mode: str) -> Tensor:
 def _conv(tensor: Tensor, op: Conv, mode: str) -> Tensor:
     *inputs, weights = tensor.inputs
     batch, filters, *space = tensor.shape
-    if (weights.shape[1] == 1 and op.groups > 1) or dtypes.computed_as(tensor.dtype) != dtypes.FLOAT32:
+    if (weights.shape[1] == 1 and op.groups > 1) or weights.dtype == dtypes.FLOAT64:
         return _by_windows(tensor, op)
     if op.groups > 1:
         weights, op = _merge_groups(weights, op)
@@ -105,7 +106,7 @@ def _unfolded(x: Tensor, space: Shape, taps: Shape, op: Conv, mode: str) -> Tens
 
 
 def _by_windows(tensor: Tensor, op: Conv) -> Tensor:
-    """Without tensor cores: depthwise filters have no depth to feed them, and they lack doubles and wide integers."""
+    """Without tensor cores: depthwise filters have no depth to feed them, and they lack doubles."""
     x, weights = tensor.inputs
     (batch, filters, *space), (_, depth, *taps) = tensor.shape, weights.shape
     windows = ops.windows(x, tuple(space), tuple(taps), op.strides, op.dilations, op.pads, 0)
@@ -168,7 +169,8 @@ def _widen_channels(x: Tensor, weights: Tensor, op: Conv, space: Shape) -> tuple
             inner, *within = indexing.unflatten(channel, (channels, *blocks))
             return [first, inner, *(p * b + w - pad for p, b, w, pad in zip(at, blocks, within, pads, strict=True))]
 
-        shape = (source.shape[0], -(-used // _VECTOR) * _VECTOR, *extents)
+        width = 2 * _VECTOR if source.dtype.itemsize == 1 else _VECTOR
+        shape = (source.shape[0], -(-used // width) * width, *extents)
         return ops.view(source, shape, index, fill=0, bounds=lambda _, channel, *at: [(channel, used)])
 
     reach = zip(space, strides, new_taps, op.dilations, strict=True)

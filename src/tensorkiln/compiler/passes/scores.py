@@ -8,6 +8,7 @@ from tensorkiln.compiler.graph import dtypes, ops
 from tensorkiln.compiler.graph.functions import FUNCTIONS
 from tensorkiln.compiler.graph.primitives import Arrange, Constant, Elementwise, Iota, View
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors
+from tensorkiln.compiler.passes import causal
 from tensorkiln.compiler.passes.patterns import compact
 from tensorkiln.plan.sizes import Shape
 
@@ -25,6 +26,8 @@ def score_function(steps: Sequence[Tensor], new: Mapping[Tensor, Tensor], shape:
     def scalar(x: Tensor, whole: Shape, inlined: Sequence[Tensor]) -> Tensor:
         if x in inlined:
             return Tensor(x.op, tuple(scalar(operand, whole, inlined) for operand in x.inputs), (), x.dtype)
+        if triangle := causal.as_comparison(compact(x)):
+            return scalar(triangle, whole, _inlined(triangle))
         x = _in_memory(compact(x))
         x = x if whole == shape else compact(ops.reshape(ops.broadcast_to(x, whole), shape))
         return operands.setdefault(x, ops.placeholder((), x.dtype))

@@ -35,7 +35,9 @@ def merge_siblings(graph: Graph, options: Options) -> Graph:
     families: dict[Hashable, list[_Sibling]] = defaultdict(list)
     for product, mode in precisions.items():
         # Weights that don't fit the precision might seem to, beside others.
-        if mode == precision.precision_of(product, options) and (sibling := _sibling(product, users)):
+        if mode in (precision.precision_of(product, options), *precision.EIGHT_BITS.values()) and (
+            sibling := _sibling(product, users)
+        ):
             families[_likeness(sibling, options)].append(sibling)
     family_of = {sibling.steps[-1]: family for family in families.values() if len(family) > 1 for sibling in family}
     new: dict[Tensor, Tensor] = {}
@@ -56,8 +58,8 @@ def _sibling(product: Tensor, users: Users) -> _Sibling | None:
         return None
     steps = [product]
     match users[product]:
-        case [Tensor() as user] if biased := isinstance(user.op, Elementwise) and as_linear(user):
-            linear, steps = biased, [user]
+        case [Tensor(op=Elementwise()) as total] if biased := as_linear(total):
+            linear, steps = biased, [total]
     for step in steps:  # which grows
         for user in users[step]:
             is_step = user and isinstance(user.op, Elementwise) and user not in steps
@@ -65,7 +67,7 @@ def _sibling(product: Tensor, users: Users) -> _Sibling | None:
                 steps.append(user)
     sibling = _Sibling(linear, sorted(steps, key=lambda step: step.serial))
     *inner, last = sibling.steps
-    # These readers would take the result straight from the product's kernel, and so need one of their own after merging.
+    # These readers would take the result straight from the product's kernel, but not from a merged one.
     is_fused = any(user is None or isinstance(user.op, Elementwise | Concat) for user in users[last])
     is_private = all(user in steps for step in inner for user in users[step])
     return sibling if is_private and not is_fused and sibling.channels % _VECTOR == 0 else None

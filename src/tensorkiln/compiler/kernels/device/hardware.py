@@ -17,8 +17,35 @@ def convert_float(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def fast_exp2(x):
+    """Flushes results below 2**-126 to zero. Keeping them, as tl.exp2 does, takes three more instructions."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def fast_tanh(x):
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def nearest_int8(x):
+    """Saturating. The assembler makes each pair of conversions, with its packing, one instruction."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .s32 level<4>, upper;
+        cvt.rni.s32.f32 level0, $1;
+        cvt.rni.s32.f32 level1, $2;
+        cvt.rni.s32.f32 level2, $3;
+        cvt.rni.s32.f32 level3, $4;
+        cvt.pack.sat.s8.s32.b32 upper, level3, level2, 0;
+        cvt.pack.sat.s8.s32.b32 $0, level1, level0, upper;
+        }""",
+        "=r,f,f,f,f",
+        [x],
+        tl.int8,
+        is_pure=True,
+        pack=4,
+    )
 
 
 @triton.jit

@@ -15,8 +15,8 @@ def accumulate(scores, values, peak, total, weighted, rate: tl.constexpr, modera
     new_peak = maths.maximum(peak, tl.reduce(scores, 1, maths.maximum))
     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # all keys so far are masked
     exponents = scores * rate - (shift * rate)[:, None] if moderate else (scores - shift[:, None]) * rate
-    powers = tl.exp2(exponents)
-    decay = tl.exp2((peak - shift) * rate)
+    powers = maths.fast_exp2(exponents)
+    decay = maths.fast_exp2((peak - shift) * rate)
     total = total * decay + tl.reduce(powers, 1, maths.add)
     weighted = maths.dot(maths.cast(powers, values.dtype), values, weighted * decay[:, None], mode)
     return new_peak, total, weighted

@@ -49,8 +49,16 @@ def convert_float(x: tl.tensor, dtype: Any) -> tl.tensor:
     return _tensor(values, dtype, x)
 
 
+def fast_exp2(x: tl.tensor) -> tl.tensor:
+    return _tensor(np.exp2(_array(x)), x.dtype, x)
+
+
 def fast_tanh(x: tl.tensor) -> tl.tensor:
     return _tensor(np.tanh(_array(x)), x.dtype, x)
+
+
+def nearest_int8(x: tl.tensor) -> tl.tensor:
+    return _tensor(np.clip(np.rint(np.nan_to_num(_array(x))), -128, 127), tl.int8, x)
 
 
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: Any) -> tl.tensor:
