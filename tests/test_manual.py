@@ -15,7 +15,10 @@ from tests.cli.conftest import cli  # noqa: F401
 from tests.conftest import ROOT
 from tests.support import make_model
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("api", "caffe", "command-line", "networks", "shapes"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("api", "caffe", "command-line", "networks", "precision", "shapes")),
+]
 
 
 def write_the_files_that_pages_name():

@@ -1,13 +1,12 @@
 """Attention: its spellings, its masks, each of its tactics, and what it compiles to."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.compiler.kernels.attention import FlashAttention
+from tensorkiln.compiler.kernels.attention import _FULL_GPU, _IDLE_GPU, Blocks, FlashAttention
 from tests.compiler.test_ptx import TENSOR_CORES
 from tests.compiler.tools import TOLERANCE, check, force, generated_ptx
 from tests.support import make_model, random_array, reference, relative_error
@@ -128,7 +127,7 @@ def test_what_is_not_attention_is_left_alone(body, device):
 )
 def test_masked_blocks_and_rows(fill, tail, whole_row, precision, device, monkeypatch):
     """One sequence is padded on the left, over whole blocks of keys, and the other is all padding."""
-    force(monkeypatch, FlashAttention, replace(h100_tactics()[0], queries=32, keys=16, warps=2))
+    force(monkeypatch, FlashAttention, Blocks(32, 16, 2, 2))
     model = attention(PRODUCT + PADDING.format(fill) + tail, q=(2, 1, 19, 24))
     inputs = inputs_for(model)
     inputs["keep"][0, ..., :34], inputs["keep"][0, ..., 34:], inputs["keep"][1] = False, True, False
@@ -136,6 +135,37 @@ def test_masked_blocks_and_rows(fill, tail, whole_row, precision, device, monkey
     assert relative_error(y[0], reference(model, inputs)["y"][0]) < TOLERANCE[precision]
     expected = {"mean": inputs["v"][1].mean(1, keepdims=True), "nan": np.nan, "zero": 0}[whole_row]
     np.testing.assert_allclose(y[1], np.broadcast_to(expected, y[1].shape), atol=TOLERANCE[precision])
+
+
+CAUSAL = {
+    "constant": "scores = Where(past, s, {0})",
+    "added": "triangle = Where(past, zero, {0}) scores = Add(s, triangle)",
+    "padded too": "seen = And(past, keep) bias = Where(seen, zero, {0}) scores = Add(s, bias)",
+}
+
+
+@pytest.mark.parametrize("fill", ["lowest", "never"])
+@pytest.mark.parametrize(("mask", "horizon"), [("constant", 0), ("added", 9), ("padded too", 0), ("constant", -20)])
+def test_causal_masks_skip_blocks_with_the_same_result(mask, horizon, fill, device, monkeypatch):
+    """Padding on the left, or a negative horizon, leaves rows that see no key."""
+    force(monkeypatch, FlashAttention, Blocks(16, 16, 4, 2))
+    body = PRODUCT + CAUSAL[mask].format(fill) + GUARDED
+    model = attention(body, q=(1, 2, 50, 16), keys=59, past=np.tri(50, 59, horizon, bool))
+    inputs = inputs_for(model)
+    if "keep" in inputs:
+        inputs["keep"][..., :3] = False
+    check(model, inputs, device, cache_dir=None)
+    # Only a kernel that reads the last value can be poisoned by it.
+    inputs["v"][..., -1, :] = np.nan
+    y = tk.build(model, device=device, effort=0, cache_dir=None).run(inputs)["y"]
+    assert np.isfinite(y[..., 32 if horizon < 0 else 16, :]).all()
+
+
+def test_a_causal_mask_of_open_length(device, monkeypatch):
+    force(monkeypatch, FlashAttention, Blocks(32, 16, 2, 2))
+    model = attention("y = Attention<is_causal=1>(q, k, v)", q=(1, 2, "N", 16), keys="N", opset=23)
+    inputs = [inputs_for(model, N=length) for length in (1, 33, 70)]
+    assert check(model, inputs, device, shapes={"N": tk.Range(1, 32, 70)}, cache_dir=None) == ["attention"]
 
 
 def test_open_batch_and_lengths_far_from_the_optimum(device):
@@ -146,19 +176,13 @@ def test_open_batch_and_lengths_far_from_the_optimum(device):
     assert check(model, inputs, device, "fp16", shapes=shapes).count("attention") == 1
 
 
-def h100_tactics():
-    from tensorkiln.compiler.kernels import attention as template
-
-    return [template.Blocks(*each) for each in dict.fromkeys(template._FULL_GPU + template._IDLE_GPU)]
-
-
 def test_every_tactic(device, monkeypatch):
     """140 keys leave a small last block, and 120 a masked one."""
     models = [
         attention(PRODUCT + "scores = Identity(s)" + WEIGHTS, q=(1, 1, 70, 64), keys=140),
         attention(PRODUCT + PADDING.format("lowest") + WEIGHTS, q=(1, 1, 70, 40), keys=120),
     ]
-    tactics = h100_tactics()
+    tactics = [Blocks(*each) for each in dict.fromkeys(_FULL_GPU + _IDLE_GPU)]
     if device == "emulator":  # which has no use for warps and stages
         tactics = list({(tactic.queries, tactic.keys): tactic for tactic in tactics}.values())
     for number, tactic in enumerate(tactics):
@@ -208,6 +232,13 @@ def test_tensor_cores_and_wide_copies(arch, monkeypatch):
     assert "0x10" in copies and "0x2" not in copies
     assert "ld.global.b16" not in ptx and "st.global.v4.b32" in ptx
     assert "ex2.approx" in ptx
+
+
+def test_the_loops_of_a_causal_mask_compile(monkeypatch):
+    body = PRODUCT + CAUSAL["padded too"].format("lowest") + WEIGHTS
+    model = attention(body, q=(8, 12, 256, 64), keys=256, past=np.tri(256, dtype=bool))
+    ptx = dict(generated_ptx(monkeypatch, model, "sm_90", "bf16", cache_dir=None))["attention"]
+    assert TENSOR_CORES["sm_90"] in ptx and "cp.async.cg" in ptx
 
 
 @pytest.mark.parametrize(("arch", "precision"), [("sm_86", "fp32"), ("sm_90", "tf32")])
