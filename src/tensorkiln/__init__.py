@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tensorkiln.errors import ModelError as ModelError
     from tensorkiln.errors import OutOfMemoryError as OutOfMemoryError
     from tensorkiln.network.caffe.convert import from_caffe as from_caffe
+    from tensorkiln.network.caffe.reading import read_caffe_mean as read_caffe_mean
     from tensorkiln.network.network import Network as Network
     from tensorkiln.network.plugins.definition import Plugin as Plugin
     from tensorkiln.network.plugins.definition import plugin as plugin
@@ -36,9 +37,13 @@ if TYPE_CHECKING:
     from tensorkiln.runtime.backend import Pending as Pending
     from tensorkiln.runtime.context import Context as Context
     from tensorkiln.runtime.cuda.array import DeviceArray as DeviceArray
+    from tensorkiln.runtime.devices import resolve_device as resolve_device
     from tensorkiln.runtime.engine import Engine as Engine
     from tensorkiln.runtime.loading import inspect as inspect
     from tensorkiln.runtime.loading import load as load
+    from tensorkiln.runtime.raw import PairedBuffer as PairedBuffer
+    from tensorkiln.runtime.raw import Stream as Stream
+    from tensorkiln.runtime.raw import read_memory as read_memory
     from tensorkiln.vision.files import Video as Video
     from tensorkiln.vision.files import image_files as image_files
     from tensorkiln.vision.host import preprocess as preprocess
@@ -62,9 +67,11 @@ _MODULES = {
     "ModelError": "errors",
     "Network": "network.network",
     "OutOfMemoryError": "errors",
+    "PairedBuffer": "runtime.raw",
     "Pending": "runtime.backend",
     "Plugin": "network.plugins.definition",
     "Range": "build.shapes",
+    "Stream": "runtime.raw",
     "Tensor": "network.tensor",
     "Transform": "vision.transform",
     "Verification": "build.differences",
@@ -75,9 +82,12 @@ _MODULES = {
     "image_files": "vision.files",
     "inspect": "runtime.loading",
     "load": "runtime.loading",
-    "preprocess": "vision.host",
     "plugin": "network.plugins.definition",
+    "preprocess": "vision.host",
     "quantize": "build.quantizing",
+    "read_caffe_mean": "network.caffe.reading",
+    "read_memory": "runtime.raw",
+    "resolve_device": "runtime.devices",
     "verify": "build.verify",
 }
 

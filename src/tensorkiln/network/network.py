@@ -6,12 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.network import graphs, onnx_file
 from tensorkiln.network.builder import not_found
+from tensorkiln.network.default_sizes import default_sizes
 from tensorkiln.network.files import Bytes, PathLike, read_file
 from tensorkiln.network.layers import Layers
 from tensorkiln.network.tensor import Tensor
@@ -82,6 +85,36 @@ class Network(Layers):
         if reader in graphs.upstream(after):
             raise ModelError(f"Node '{node}' can't read '{after.name}', which is computed from its own output.")
         self._redirect([(reader, place)], reader.inputs[place], after)
+
+    def set_type(self, tensor: Tensor | str, dtype: DTypeLike) -> None:
+        """Give an input or an output another element type. The layers keep theirs, behind a cast."""
+        value, wanted = self._resolve(tensor), ir.DataType.from_numpy(np.dtype(dtype))
+        if value.is_graph_input() == value.is_graph_output():
+            raise ModelError(f"'{value.name}' must be either an input or an output to get another type.")
+        if value.dtype == wanted:
+            return
+        if value.is_graph_input():
+            uses, inner = list(value.uses()), value.dtype
+            value.type = ir.TensorType(wanted)
+            self._redirect(uses, None, self.op("Cast", Tensor(self, value), to=inner).value)
+        else:
+            name, outputs = value.name or "", self.model.graph.outputs
+            self.rename(Tensor(self, value), self._tensor_names.unused(name))
+            outputs[outputs.index(value)] = self.cast(Tensor(self, value), dtype, name=name).value
+
+    @property
+    def default_sizes(self) -> dict[str, int]:
+        """What open dimensions take unless `shapes=` says otherwise, such as the sizes that a prototxt declares."""
+        return default_sizes(self.model)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(node.op_type.endswith(("QuantizeLinear", "quantizeLinear")) for node in graphs.all_nodes(self.model))
+
+    @property
+    def has_16_bit_floats(self) -> bool:
+        narrow = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+        return any(value.dtype in narrow for value in graphs.all_values(self.model))
 
     def finished(self) -> ir.Model:
         """A checked copy that shares the weights, without what no output needs."""

@@ -53,7 +53,7 @@ class Context:
             else:
                 raise InputError(f"`out` must be a dict with the outputs {list(signature.output_names)}.")
         if cuda_stream is not None and type(cuda_stream) is not int:
-            cuda_stream = _stream_handle(cuda_stream)
+            cuda_stream = stream_handle(cuda_stream)
         with self._lock:
             return self._open().submit(values, out, cuda_stream)
 
@@ -71,7 +71,7 @@ class Context:
             names = list(self._tensor_names)
             raise InputError(f"Expected an integer address for each of {names}, but got {addresses}.") from None
         if type(cuda_stream) is not int:
-            cuda_stream = _stream_handle(cuda_stream)
+            cuda_stream = stream_handle(cuda_stream)
         key = shapes and [(name, *shape) for name, shape in shapes.items()]
         with self._lock:
             if key != self._last_shapes[0]:
@@ -106,7 +106,7 @@ class Context:
         return self._session
 
 
-def _stream_handle(stream: Any) -> int:
+def stream_handle(stream: Any) -> int:
     """The handle inside a stream of PyTorch, CuPy, PyCUDA, cuda.core or cuda.bindings."""
     for attribute in ("cuda_stream", "ptr", "handle"):
         if hasattr(stream, attribute):

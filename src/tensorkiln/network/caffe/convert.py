@@ -105,7 +105,9 @@ def _translate(layer: Layer, blobs: Blobs) -> None:
 def _read_mean(mean: Any) -> np.ndarray:
     """One value for each channel, or an image as [channels, height, width]."""
     try:
-        array = reading.read_mean(mean) if isinstance(mean, str | os.PathLike | Bytes) else np.array(mean, np.float32)
+        array = (
+            reading.read_caffe_mean(mean) if isinstance(mean, str | os.PathLike | Bytes) else np.array(mean, np.float32)
+        )
     except (TypeError, ValueError):
         raise InputError(f"Expected the mean as a .binaryproto file or numbers, but got {mean!r}.") from None
     if array.size == max(array.shape, default=1):

@@ -71,7 +71,8 @@ def read_weights(file: File) -> dict[str, list[np.ndarray]]:
     return weights
 
 
-def read_mean(file: File) -> np.ndarray:
+def read_caffe_mean(file: File) -> np.ndarray:
+    """The array in a .binaryproto file."""
     blob, label = _read_binary(file, "Blob", "binaryproto")
     return _as_array(blob, f"The mean in {label}")
 
