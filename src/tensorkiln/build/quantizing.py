@@ -46,6 +46,7 @@ def quantize(
     shapes: Shapes | None = None,
     preprocess: Preprocess | None = None,
     layer_precisions: Mapping[str, str] | None = None,
+    plugins: Any = (),
     progress: Progress | None = None,
 ) -> Network:
     """A copy of `model` with standard Q/DQ nodes, as a build with these options would place them.
@@ -55,7 +56,7 @@ def quantize(
     """
     precision = options.read_choice("precision", precision, EIGHT_BIT)
     for_cpu, named_images = device_name(device) == "cpu", read_preprocess(preprocess)
-    source = Source(model).model
+    source = Source(model, plugins, languages=()).model  # composed forms, which are standard ONNX
     pins = options.match_nodes(
         options.read_layer_precisions(layer_precisions, precision), [node.name or "" for node in all_nodes(source)]
     )

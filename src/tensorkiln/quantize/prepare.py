@@ -75,6 +75,7 @@ def _upgraded(model: ir.Model, opset: int) -> ir.Model:
     if before >= opset:
         return model
     model = InlinePass()(model.clone()).model
+    notes = {node.name: node.meta for node in graphs.all_nodes(model)}  # such as plugins, which protobuf can't carry
     try:
         model = onnx_file.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))
     except Exception as error:  # its exceptions have no common base
@@ -82,6 +83,8 @@ def _upgraded(model: ir.Model, opset: int) -> ir.Model:
             f"Q/DQ nodes need opset {opset}, and the model can't be converted from opset {before}. "
             f"Export it in a later one. {error}"
         ) from error
+    for node in graphs.all_nodes(model):
+        node.meta.update(notes.get(node.name, {}))
     if before < 11:
         # ONNX's converter leaves these to the new defaults, which move every pixel.
         for node in graphs.all_nodes(model):
