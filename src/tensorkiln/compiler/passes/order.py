@@ -6,13 +6,24 @@ import logging
 
 from tensorkiln.compiler.graph.tensor import Graph, scope
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.passes import activations, attention, folding, products, reductions, siblings, simplify
+from tensorkiln.compiler.passes import (
+    activations,
+    attention,
+    eight_bits,
+    folding,
+    products,
+    reductions,
+    siblings,
+    simplify,
+)
 
 log = logging.getLogger(__name__)
 
 PASSES = (
     simplify.simplify,  # first, so that the others see one spelling
+    eight_bits.recognise_levels,
     folding.fold_scales,
+    eight_bits.multiply_levels,
     folding.merge_summed_convs,  # once the scales are in the weights, only biases stand between the convs and their sum
     activations.quicken_activations,
     attention.fuse_attention,  # takes the scales off queries and keys, which makes their products alike
