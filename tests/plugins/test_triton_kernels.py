@@ -209,3 +209,11 @@ def test_the_code_of_the_manual_runs(tmp_path, monkeypatch):
     # From a file, since Triton reads a kernel's source.
     (tmp_path / "page.py").write_text("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)))
     assert [plugin.kernel for plugin in tk.Plugin.load("page.py")] == [None, "triton", "cuda"]
+
+
+def test_a_kernel_survives_the_quantizing_of_an_old_model():
+    text = """g (float[1,32,4,4] x) => (float[1,32,4,4] y) {
+        c = Conv(x, k) a = example.GroupNorm<groups=4>(c, s, s) y = Conv(a, k) }"""
+    old = custom_model(text, opset=11, s=random_array(32), k=random_array(32, 32, 1, 1))
+    samples = [{"x": random_array(1, 32, 4, 4, seed=seed)} for seed in range(4)]
+    assert tk.verify(old, samples[0], plugins=group_norm, device="emulator", precision="int8", calibration=samples)

@@ -111,6 +111,7 @@ def _add_launch(name: str, launch: Launch, tensors: dict[Buffer, Tensor]) -> Op:
             raise ModelError(f"a kernel can't take a tensor of {buffer.dtype}")
     parameters: list[Buffer | sizes.Expr] = [*read, *launch.written, *open_sizes]
     kind: type[Custom]
+    settings: dict[str, Any]
     if isinstance(launch.kernel, CudaKernel):
         source, warps = entry_source(name, launch, parameters), launch.kernel.threads // WARP
         kind, settings = CudaC, {"shared_bytes": launch.kernel.shared_bytes}

@@ -171,7 +171,7 @@ def plugin(
 
     def define(function: Function) -> Plugin:
         try:
-            types = tuple(map(np.dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
+            types = tuple(np.dtype(each) for each in ([dtypes] if isinstance(dtypes, str) else dtypes))
             first, *parameters = inspect.signature(function, eval_str=True).parameters.values()
         except (AttributeError, NameError, TypeError, ValueError) as error:
             raise InputError(f"Can't read the types or the parameters of the plugin '{name}': {error}.") from error

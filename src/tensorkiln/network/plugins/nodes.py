@@ -119,7 +119,7 @@ def add_node(
     outputs: int | None,
 ) -> tuple[Tensor, ...]:
     tensors = [x if x is None or isinstance(x, Tensor) else network.constant(_as_array(x)) for x in operands]
-    inputs = [x and x.value for x in tensors]
+    inputs = [x.value if x else None for x in tensors]
     signatures: Sequence[Signature] = []
     try:
         settings = plugin.read_attributes(attributes)
