@@ -94,7 +94,7 @@ def batched_nms(
     boxes = _boxes_at(net, boxes, net.reshape(rows, [0, -1]), net.reshape(labels, [0, -1]))
 
     # Each class of each image is a problem of its own.
-    extents = boxes if isNormalized else _ordered(net, boxes) + [0, 0, 1, 1]
+    extents = boxes if isNormalized else _ordered(net, boxes) + np.array([0, 0, 1, 1])
     extents = net.op("Reshape", extents, net.concat([[-1], each, [4]], 0))
     groups = net.op("Reshape", scores, net.concat([[-1], each], 0))
     kept = _survivors(net, extents, _new_axis(net, groups, 1), groups, iouThreshold, keepTopK)
