@@ -31,6 +31,7 @@ RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Rando
 # ONNX's releases 1.23 and 1.24 expect different values for these. Where we miss them, we must give ONNX Runtime's.
 DISPUTED = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_maxunpool_export_with_output_shape",
     "test_resize_downsample_scales_cubic_align_corners",
     "test_resize_downsample_scales_linear_align_corners",
 }

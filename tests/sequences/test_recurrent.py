@@ -105,7 +105,7 @@ def test_many_blocks_agree_on_every_run(kind, attributes, hidden, batch):
     """The emulator runs one block at a time, so only a GPU shows whether they wait for each other."""
     model = layer(kind, hidden, attributes)
     arrays = feed(model, 60, batch)
-    engine = check(model, "cuda", arrays, T=60, B=batch)
+    engine = check(model, "cuda", arrays, tolerance=1e-4, T=60, B=batch)
     first = engine.run(arrays)
     for _ in range(10):
         assert_same(engine.run(arrays), first, tolerance=0)

@@ -120,3 +120,24 @@ def test_millions_of_elements():
         assert_same(build(top_k("float32", k=k), "cuda", R=2, N=3_000_000).run(x), expected_top(x, k, 1), 0)
     model = make_model("g (float[2,N] x) => (int64[2,M] y) { positive = Relu(x) y = NonZero(positive) }")
     check(model, "cuda", {"x": x}, N=(1, 1000, 3_000_000))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_past_two_to_the_31_elements():
+    length = 2**30 + 5
+    model = make_model(
+        """g (int8[2,N] x) => (int8[2,2] values, int64[2,2] indices, int32[2] totals) {
+            values, indices = TopK(x, k)
+            wide = Cast<to=6>(x)
+            sums = CumSum(wide, last)
+            totals = Gather<axis=1>(sums, last)
+        }""",
+        k=np.int64([2]),
+        last=np.int64(-1),
+    )
+    x = np.ones((2, length), np.int8)
+    x[1, -1] = 9
+    outputs = build(model, "cuda", N=length).run(x)
+    assert outputs["indices"].tolist() == [[0, 1], [length - 1, 0]]
+    assert outputs["totals"].tolist() == [length, length + 8]

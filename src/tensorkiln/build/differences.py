@@ -89,7 +89,7 @@ def compare(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: floa
     if not largest:
         return Difference(name, 0.0, 0.0)
     peak = float(magnitudes.max(initial=NOISE))
-    error = float(np.linalg.norm(gaps / peak) / max(np.linalg.norm(magnitudes / peak), 1))
+    error = float(np.linalg.norm(gaps / peak) / max(float(np.linalg.norm(magnitudes / peak)), 1))
     if error > tolerance:
         return Difference(name, error, largest, "differs")
     return Difference(name, error, largest, "differs in a few elements" if largest > OUTLIER * tolerance * peak else "")
