@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.cli import bench, cache, engines, run, verify
+from tensorkiln.cli import bench, cache, engines, run, trtexec, verify
 from tensorkiln.cli.commands import as_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for function in (engines.build, run.run, bench.bench, verify.verify, engines.inspect, cache.cache):
     app.command()(as_command(function))
+app.command("exec", context_settings=trtexec.SETTINGS)(trtexec.trtexec)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -27,9 +27,14 @@ class Network(Layers):
     """An ONNX graph with its weights: empty in `opset`, or from a path, bytes or an object, which stays as it is."""
 
     def __init__(
-        self, source: PathLike | Bytes | onnx.ModelProto | ir.Model | Network | None = None, *, opset: int = OPSET
+        self,
+        source: PathLike | Bytes | onnx.ModelProto | ir.Model | Network | None = None,
+        *,
+        opset: int = OPSET,
+        path: PathLike | None = None,
     ) -> None:
-        super().__init__(_empty_model(opset) if source is None else _as_model(source))
+        """`path` says where a model given as bytes came from, so that its external weights can be found."""
+        super().__init__(_empty_model(opset) if source is None else _as_model(source, path))
         self._has_types = source is None
         self.quantization: dict[str, Any] | None = None  # what `tk.quantize` reports
 
@@ -157,11 +162,11 @@ def _empty_model(opset: int) -> ir.Model:
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="tensorkiln")
 
 
-def _as_model(source: object) -> ir.Model:
+def _as_model(source: object, path: PathLike | None) -> ir.Model:
     if isinstance(source, str | os.PathLike):
         return onnx_file.parse(read_file(source), Path(source))
     if isinstance(source, Bytes):
-        return onnx_file.parse(bytes(source), None)
+        return onnx_file.parse(bytes(source), Path(path) if path else None)
     if isinstance(source, onnx.ModelProto):
         return onnx_file.from_proto(source)
     if isinstance(source, Network):

@@ -1,0 +1,88 @@
+"""TensorRT's calibrator classes, as a source of data for `tk.Calibration`."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tensorkiln as tk
+from tensorkiln.trt.enums import CalibrationAlgoType, Choice
+
+Inputs = Mapping[str, tuple[Sequence[int], np.dtype]]
+
+
+class IInt8Calibrator:
+    _algorithm = CalibrationAlgoType.ENTROPY_CALIBRATION_2
+
+    def get_algorithm(self) -> Choice:
+        return self._algorithm
+
+    def get_batch_size(self) -> int:
+        return 1
+
+    def get_batch(self, names: list[str]) -> Sequence[int] | None:
+        """The device's address of each input, or None at the end."""
+        return None
+
+    def read_calibration_cache(self) -> Any:
+        return None
+
+    def write_calibration_cache(self, cache: memoryview) -> None:
+        pass
+
+
+class IInt8EntropyCalibrator2(IInt8Calibrator):
+    pass
+
+
+class IInt8EntropyCalibrator(IInt8Calibrator):
+    _algorithm = CalibrationAlgoType.ENTROPY_CALIBRATION
+
+
+class IInt8MinMaxCalibrator(IInt8Calibrator):
+    _algorithm = CalibrationAlgoType.MINMAX_CALIBRATION
+
+
+class IInt8LegacyCalibrator(IInt8Calibrator):
+    _algorithm = CalibrationAlgoType.LEGACY_CALIBRATION
+
+    def get_quantile(self) -> float:
+        return 0.9999
+
+
+@contextlib.contextmanager
+def calibration_by(
+    calibrator: IInt8Calibrator, inputs: Inputs, ranges: Mapping[str, float] | None, device: str
+) -> Iterator[tk.Calibration]:
+    """Around a build. As in TensorRT, a calibrator that has a cache is asked for no batches."""
+    with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
+        path = Path(folder, "calibration.cache")
+        if cached := calibrator.read_calibration_cache():
+            path.write_bytes(cached.encode() if isinstance(cached, str) else cached)
+        data = None if cached else _batches(calibrator, inputs, device)
+        yield tk.Calibration(data, cache=path, ranges=ranges, **_method(calibrator))
+        if not cached and path.exists():
+            calibrator.write_calibration_cache(memoryview(path.read_bytes()))
+
+
+def _method(calibrator: Any) -> dict[str, Any]:
+    algorithm = calibrator.get_algorithm()
+    if algorithm is CalibrationAlgoType.LEGACY_CALIBRATION:
+        return {"method": "percentile", "percentile": 100 * calibrator.get_quantile()}
+    return {"method": "minmax" if algorithm is CalibrationAlgoType.MINMAX_CALIBRATION else "entropy"}
+
+
+def _batches(calibrator: IInt8Calibrator, inputs: Inputs, device: str) -> Iterator[dict[str, np.ndarray]]:
+    while addresses := calibrator.get_batch(list(inputs)):
+        if len(addresses) != len(inputs):
+            raise tk.InputError(f"get_batch must give an address for each of {list(inputs)}, but gave {addresses}.")
+        # TensorRT calibrates in FP32, so that is what calibrators hold for a 16-bit input.
+        yield {
+            name: tk.read_memory(int(address), shape, dtype if dtype.kind in "iub" else "f4", device).astype(dtype)
+            for address, (name, (shape, dtype)) in zip(addresses, inputs.items(), strict=True)
+        }
