@@ -62,9 +62,13 @@ def test_symmetric_and_per_tensor():
 
 
 def test_a_pinned_layer_keeps_its_float_weights_on_the_cpu():
-    graph = "g (float[N,3,8,8] x) => (float[N,2,8,8] y) { a = Conv(x, w)\n [pinned] b = Conv(a, uneven)\n y = Conv(b, undo) }"
+    graph = """g (float[N,3,8,8] x) => (float[N,2,8,8] y) {
+        a = Conv(x, w)
+        [pinned] b = Conv(a, uneven)
+        y = Conv(b, last)
+    }"""
     scales = np.float32([1, 1e3]).reshape(2, 1, 1, 1)
-    model = make_model(graph, w=weights(4, 3, 1, 1), uneven=weights(2, 4, 1, 1) * scales, undo=weights(2, 2, 1, 1))
+    model = make_model(graph, w=weights(4, 3, 1, 1), uneven=weights(2, 4, 1, 1) * scales, last=weights(2, 2, 1, 1))
     options = {"precision": "int8", "device": "cpu", "layer_precisions": {"pinned": "fp32"}, "calibration": X}
     written = reference(checked(tk.quantize(model, **options)), {"x": FRESH})["y"]
     engine = tk.build(model, **options)
@@ -120,7 +124,11 @@ def test_a_dead_channel_keeps_its_bias_on_the_cpu():
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 @pytest.mark.parametrize(("opset", "resize"), [(9, "Upsample"), (10, "Resize")])
 def test_an_old_opset_keeps_its_meaning(opset, resize, mode, precision):
-    graph = f'g (float[N,3,8,8] x) => (float[N,4,24,24] y) {{ c = Conv(x, w)\n u = {resize}<mode="{mode}">(c, s)\n y = Softmax(u) }}'
+    graph = f"""g (float[N,3,8,8] x) => (float[N,4,24,24] y) {{
+        c = Conv(x, w)
+        u = {resize}<mode="{mode}">(c, s)
+        y = Softmax(u)
+    }}"""
     model = make_model(graph, opset=opset, w=weights(4, 3, 1, 1), s=np.float32([1, 1, 3, 3]))
     assert 0 < error_of(tk.quantize(model, unguarded(X), precision=precision), model, FRESH) < 0.1
 

@@ -94,7 +94,7 @@ def quantized(
             f"The precision {precision!r} needs the ranges of the model's tensors. Give typical inputs as "
             "calibration= or --calibration, or a calibration cache, or ask for weights only."
         )
-    samples = recording and Samples(recording.tensors(images), model.graph.inputs, settings.batch_size)
+    samples = Samples(recording.tensors(images), model.graph.inputs, settings.batch_size) if recording else None
     try:
         if samples:
             example = next(samples.batches(samples.all[:1]))
@@ -103,7 +103,9 @@ def quantized(
             example = _zeros(profiles[0]) if profiles else {}
             bounds = {name: (list(array.shape),) * 2 for name, array in example.items()}
         shapes = {name: Range(low, high, high) for name, (low, high) in bounds.items()}
-        devices = [settings.device] if settings.device else ["cpu", *filter(None, [samples and spare_device])]
+        devices = (
+            [settings.device] if settings.device else ["cpu", spare_device] if samples and spare_device else ["cpu"]
+        )
         open_model = functools.partial(_opened, shapes, devices)
         job = Job(settings, precision, for_cpu, pins, samples, example, open_model, progress or (lambda *_: None))
         return quantize_model(model, job)

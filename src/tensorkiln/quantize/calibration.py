@@ -41,7 +41,7 @@ class Calibration:
     cache: str | os.PathLike[str] | None = None
     ranges: Mapping[str, float | Span] | None = None
     batch_size: int | None = None
-    tolerance: float | None = 0.2
+    tolerance: float | None = 0.15
     percentile: float = 99.99
     symmetric: bool = False
     per_channel: bool = True

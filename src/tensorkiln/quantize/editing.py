@@ -74,14 +74,14 @@ class Editor:
         self.graph = self.model.graph
         self.nodes = {name_of(node): node for node in self.graph}
         self.values = {name_of(value): value for value in graphs.values_of(self.graph)}
-        self._names = graphs.Names(each.name for each in (*graphs.all_values(model), *graphs.all_nodes(model)))
+        self._names = graphs.Names([*map(name_of, graphs.all_values(model)), *map(name_of, graphs.all_nodes(model))])
 
     def fresh(self, stem: str) -> str:
         return self._names.fresh(stem)
 
     def weight(self, name: str, array: np.ndarray) -> ir.Value:
         tensor = ir.tensor(np.asarray(array, order="C"), name=self.fresh(name))
-        value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -44,7 +44,7 @@ def quantize_model(model: ir.Model, job: Job) -> tuple[ir.Model, dict[str, Any]]
     settings, samples = job.settings, job.samples
     in_floats = {name for name, precision in job.pins.items() if precision not in EIGHT_BIT}
     original = widened(model)
-    ranges = Ranges(original, settings, job.precision, samples and samples.fingerprint)
+    ranges = Ranges(original, settings, job.precision, samples.fingerprint if samples else None)
     model = prepare(original, job.precision, in_floats)
     has_integer_kernels = job.for_cpu and job.precision == "int8" and not settings.weights_only
     layers = find_layers(model)

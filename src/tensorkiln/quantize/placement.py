@@ -70,9 +70,8 @@ class Placer:
                         if reader.graph is self.graph:
                             placement.round_at(reader, place, node)
         for node in reversed(self.graph):
-            for result in stored.intersection(node.outputs):
-                assert result is not None
-                if self._share(result, placement, skipped) and node.name not in skipped:
+            for result in node.outputs:
+                if result in stored and self._share(result, placement, skipped) and node.name not in skipped:
                     for place, source in moved_inputs(node):
                         if have_one_scale(name_of(source), name_of(result)):
                             placement.round_at(node, place, None)
