@@ -19,6 +19,8 @@ DOUBLE_KERNELS = tuple(
 
 @pytest.fixture(scope="session")
 def _double_library(tmp_path_factory):
+    if driver_double._callbacks:  # installed already, for the tests of another folder
+        return
     pytest.importorskip("cuda.bindings")
     if not shutil.which("cc"):
         pytest.skip("the driver's double needs a C compiler")

@@ -45,7 +45,7 @@ class Ranking:
             scores = np.exp(scores - scores.max())
             scores /= scores.sum()
         classes = np.argsort(-scores, kind="stable")[: self._k]
-        found = {"class": classes, "score": scores[classes]}
+        found: dict[str, np.ndarray] = {"class": classes, "score": scores[classes]}
         return found if self.labels is None else found | {"label": np.array([self.labels[n] for n in classes])}
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.plan.images import read_choice
@@ -43,23 +44,24 @@ class Mapper:
         self, engine: Engine, signature: Signature, batch_size: int | None, decoder: str, verdicts: dict[Any, bool]
     ) -> None:
         self._engine, self._signature = engine, signature
-        self._batches = Batches(engine.plan, signature.input_names[0]) if signature.inputs else None
-        most = self._batches.most if self._batches and self._batches.has_rows else 1
+        batches = Batches(engine.plan, signature.input_names[0]) if signature.inputs else None
+        most = batches.most if batches and batches.has_rows else 1
         if batch_size is None:
             # Only images are sure to be independent along the first axis.
             batch_size = most if len(signature.images) == len(signature.inputs) else 1
-        if not isinstance(batch_size, Integral) or not 1 <= batch_size <= most:
+        if not isinstance(batch_size, int | np.integer) or not 1 <= batch_size <= most:
             raise InputError(
                 f"Expected batch_size to be from 1 to {most}, but got {batch_size!r}. An engine can batch items "
                 "as far as the first axis of all its inputs and outputs is one size with that range."
             )
-        self._batch_size, self._most, self._cores = int(batch_size), most, usable_cores()
+        self._batch_size: int = int(batch_size)
+        self._most, self._cores = most, usable_cores()
         self._decoder = Decoder(decoder, engine.device, self._batch_size, self._cores, verdicts)
         self._order: str | None = None
 
     def results(self, items: Any, max_wait: float, on_error: str, array_channels: str | None) -> Iterator[Any]:
         on_error = read_choice("on_error", on_error, ("raise", "skip", "return"))
-        if not isinstance(max_wait, Real) or not 0 <= max_wait <= 3600:
+        if not isinstance(max_wait, int | float) or not 0 <= max_wait <= 3600:
             raise InputError(f"Expected max_wait as seconds from 0 to 3600, but got {max_wait!r}.")
         if isinstance(items, str | os.PathLike):
             items = image_files(items)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -95,9 +96,10 @@ class Download:
         with self._lock:
             if not self._pinned:
                 return
-            self._completion.settle()
             for place, (name, (array, _)) in enumerate(self._pinned.items()):
-                self._outputs[name] = np.empty_like(array) if self._out is None else self._out[place]
+                self._outputs[name] = _resident_like(array) if self._out is None else self._out[place]
+            self._completion.settle()
+            for name, (array, _) in self._pinned.items():
                 self._outputs[name][...] = array
             self._pinned = {}
 
@@ -105,6 +107,14 @@ class Download:
         self.collect()
         self._completion.wait()
         return self._outputs
+
+
+def _resident_like(array: np.ndarray) -> np.ndarray:
+    """New memory faults in page by page, which can happen while the GPU is still at work."""
+    new = np.empty_like(array)
+    if new.nbytes > 16 * mmap.PAGESIZE:
+        new.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
+    return new
 
 
 def _typed(host: PinnedMemory, dtype: np.dtype, shape: Dimensions) -> np.ndarray:

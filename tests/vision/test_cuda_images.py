@@ -1,0 +1,186 @@
+"""Images on their way to the GPU: on the driver's double, and on a real one."""
+
+import logging
+import threading
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from tests.runtime.conftest import _double_library, double  # noqa: F401
+from tests.runtime.gpu_arrays import DlpackArray, InterfaceArray, Uploaded
+from tests.vision.doubles import NvJpeg, engine_on_double
+from tests.vision.pictures import expected_levels, jpeg, levels_engine, noise, worst_difference
+
+
+@pytest.fixture(params=["double", pytest.param("gpu", marks=pytest.mark.gpu)])
+def engine(request):
+    made = levels_engine("cuda") if request.param == "gpu" else engine_on_double(request.getfixturevalue("double"))
+    with made:
+        yield made
+
+
+def on_host(outputs):
+    outputs["y"] = outputs["y"].numpy()
+    return outputs
+
+
+class GpuMat(Uploaded):
+    """The left part of a wider image."""
+
+    def __init__(self, wide, width):
+        super().__init__(wide)
+        self.step, self.size = wide.strides[0], lambda: (width, len(wide))
+
+    def cudaPtr(self):
+        return self.address
+
+    def channels(self):
+        return 3
+
+    def depth(self):
+        return 0
+
+
+def test_host_images_of_every_size_arrive_whole(engine):
+    batches = [[noise(1080, 1920, 3)], [noise(1, 1, 3)], [noise(30, 20_000 + n, 3) for n in range(3)]]
+    batches += [[noise(40 + n, 31, 3), noise(900, 9000, 3)[::2, 5:-5, ::-1], noise(72, 96, 3)] for n in range(2)]
+    for images in batches:
+        assert worst_difference(engine.run(images), images) <= 1
+    assert len(engine.time_runs(runs=2, warmup=0)["upload"]) == 2
+
+
+def test_gpu_arrays_are_read_in_place(engine):
+    wide = noise(50, 70, 3)
+    pitched = InterfaceArray(wide, strides=wide.strides, offset=1)
+    pitched.shape = (50, 41, 3)
+    cases = [(pitched, wide[:, :41]), (GpuMat(wide, 33), wide[:, :33]), (DlpackArray(wide), wide)]
+    cases += [(InterfaceArray(wide[..., 0].copy(), stream=1), wide[..., 0]), (wide, wide)]
+    for array, image in cases[:-1]:
+        assert worst_difference(on_host(engine.run(array)), [image]) <= 1
+    arrays, images = zip(*cases, strict=True)
+    assert worst_difference(on_host(engine.run(arrays)), images) <= 1
+    batch = noise(3, 9, 11, 3)
+    assert worst_difference(on_host(engine.run(InterfaceArray(batch))), batch) <= 1
+    with pytest.raises(tk.InputError, match="must be uint8"):
+        engine.run(InterfaceArray(np.zeros((4, 4, 3), np.float32)))
+
+
+def test_runs_that_are_queued_together_keep_their_own_images(engine):
+    images = [noise(20 + n, 30, 3) for n in range(20)]
+    arrays = [InterfaceArray(image, stream=1) for image in images]
+    for outputs, image in zip([engine.run(array) for array in arrays], images, strict=True):
+        assert worst_difference(on_host(outputs), [image]) <= 1
+    with engine.context() as context:
+        for pending, image in zip([context.submit(image) for image in images], images, strict=True):
+            assert worst_difference(pending.result(), [image]) <= 1
+    for source in (arrays, iter(arrays)):
+        for outputs, image in zip(engine.map(source), images, strict=True):
+            assert worst_difference(on_host(outputs), [image]) <= 1
+
+
+def test_images_are_read_after_the_work_on_their_streams(double):  # noqa: F811
+    with engine_on_double(double) as engine:
+        for count in (1, 2, 1):
+            images = [noise(24, 32, 3, seed=count + n) for n in range(count)]
+            arrays = [InterfaceArray(0 * image, stream=double.new_stream()) for image in images]
+            for array, image in zip(arrays, images, strict=True):
+                memory = double.view(array.address, "u1", image.size)
+                double.queue(array.stream, lambda memory=memory, image=image: np.copyto(memory, image.ravel()))
+            outputs = engine.run(arrays)
+            for array in arrays:
+                double.queue(array.stream, lambda array=array: double.view(array.address, "u1", 99).fill(0))
+                with array.memory.gpu:
+                    double.cuStreamSynchronize(array.stream)
+            assert worst_difference(on_host(outputs), images) == 0
+
+
+def test_a_repeated_buffer_costs_no_copy_and_a_frame_only_its_sampled_rows(double, monkeypatch):  # noqa: F811
+    sent = []
+    monkeypatch.setattr(type(double), "cuMemcpyHtoDAsync", lambda d, a, b, n, s: sent.append(n) or d.copy(a, b, n, s))
+    with engine_on_double(double) as engine:
+        array = InterfaceArray(noise(9, 9, 3), stream=1)
+        for _ in range(3):
+            engine.run(array)
+        assert len(sent) == 1
+        for _ in range(2):
+            engine.run(noise(1080, 1920, 3))
+        assert sent[1:] == [2 * 18 * 1920 * 3, sent[0], 2 * 18 * 1920 * 3]
+
+
+@pytest.fixture
+def nvjpeg(double, monkeypatch):  # noqa: F811
+    library = NvJpeg(double)
+    monkeypatch.setattr("tensorkiln.runtime.cuda.nvjpeg._library", lambda: library)
+    return library
+
+
+def mapped(engine, files, **options):
+    return np.concatenate([result["y"] for result in engine.map(files, 8, **options)])
+
+
+def test_nvjpeg_gives_the_same_pictures_even_if_it_fails(double, nvjpeg):  # noqa: F811
+    files = [jpeg(60 + 3 * n, 300 - n, n) for n in range(11)]  # the first two are too small for it
+    with engine_on_double(double) as engine:
+        expected = mapped(engine, files, decoder="opencv")
+        assert not nvjpeg.decoded
+        for nvjpeg.status in (0, 6, 0):
+            before = nvjpeg.decoded
+            assert np.abs(mapped(engine, files, decoder="nvjpeg") - expected).max() <= 1
+            assert (nvjpeg.decoded - before >= 9) == (not nvjpeg.status)
+
+
+@pytest.mark.parametrize(("mode", "core_seconds", "wins"), [("RGB", 1e6, True), ("RGB", 0, False), ("BGR", 1e6, False)])
+def test_nvjpeg_is_chosen_only_if_it_is_right_and_faster(double, nvjpeg, monkeypatch, mode, core_seconds, wins):  # noqa: F811
+    ticks, nvjpeg.mode = iter(range(1000)), mode
+    monkeypatch.setattr("tensorkiln.runtime.decoding.TRIAL_AFTER", 8)
+    monkeypatch.setattr("time.thread_time", lambda: next(ticks) * core_seconds)
+    files = [jpeg(70, 90, n) for n in range(8)]
+    with engine_on_double(double) as engine:
+        expected = mapped(engine, files)
+        for thread in threading.enumerate():
+            if thread.name == "tensorkiln-nvjpeg":
+                thread.join()
+        before = nvjpeg.decoded
+        assert np.abs(mapped(engine, files) - expected).max() <= 1
+        assert before and nvjpeg.decoded - before == 8 * wins
+
+
+@pytest.mark.gpu
+def test_real_nvjpeg_shows_the_variants_as_opencv_does(data, caplog):
+    caplog.set_level(logging.DEBUG, "tensorkiln.runtime")
+    engine = levels_engine("cuda", "N,3,224,224", antialias=True)
+    files = tk.image_files(data / "images/variants") + tk.image_files(data / "images/imagenet")[:100]
+    try:
+        found = mapped(engine, files, decoder="nvjpeg")
+    except tk.DeviceError as error:
+        pytest.skip(f"nvJPEG is not used here: {error}")
+    differences = np.abs(found - mapped(engine, files, decoder="opencv")).mean((1, 2, 3))
+    assert "left to OpenCV" not in caplog.text
+    assert differences.max() < 2, f"median {np.median(differences)}, worst {files[differences.argmax()]}"
+
+
+@pytest.mark.gpu
+def test_pytorch_images_on_a_busy_stream():
+    torch = pytest.importorskip("torch")
+    engine, image = levels_engine("cuda"), noise(200, 301, 3)
+    source = torch.from_numpy(image).cuda().permute(2, 0, 1).contiguous()
+    planar = torch.zeros_like(source)
+    engine.run(planar.permute(1, 2, 0)[5:, 7:])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        planar.copy_(source)
+        outputs = engine.run(planar.permute(1, 2, 0)[5:, 7:])
+        planar.zero_()
+        found = torch.from_dlpack(outputs["y"]).cpu().numpy()
+    assert np.abs(found[0] - expected_levels(image[5:, 7:], outputs.transforms[0])).max() <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_cupy_and_jax_images(library, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    image = noise(200, 301, 3)
+    array = pytest.importorskip(library).asarray(image)[::-1, 3:-8]
+    assert worst_difference(on_host(levels_engine("cuda").run(array)), [image[::-1, 3:-8]]) <= 1
