@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.functions import FUNCTIONS
+from tensorkiln.compiler.graph.maths import UNROLLED
 from tensorkiln.compiler.graph.primitives import (
     Arrange,
     Attention,
@@ -154,7 +155,10 @@ class _Fuser:
     def _leave_free(self, tensor: Tensor) -> bool:
         cost = _own_cost(tensor) + sum(self._cost.get(operand, 0) for operand in tensor.inputs)
         if isinstance(tensor.op, Reduce):
-            cost = (cost + 1) * sizes.highest(sizes.product(tensor.inputs[0].shape[axis] for axis in tensor.op.axes))
+            taps = sizes.highest(sizes.product(tensor.inputs[0].shape[axis] for axis in tensor.op.axes))
+            if taps > UNROLLED:  # as a kernel's root, a window can share its loads with its neighbours
+                return False
+            cost = (cost + 1) * taps
         # A stored view would be as large as all its windows. Its readers pay for the repeats instead.
         repeats = sum(_repeats(tensor, user) for user in self._users[tensor])
         is_costly = cost > _MOST_INLINED or (repeats > 1.5 and cost * repeats > 2 * _MOST_REPEATED)

@@ -17,9 +17,11 @@ from tensorkiln.compiler.images import with_preprocessing
 from tensorkiln.compiler.importer import import_model
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.lowering import Lowering
+from tensorkiln.compiler.merging import find_merges, with_best_merges
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.plugins.cuda_kernel import with_needed_driver
 from tensorkiln.compiler.plugins.operators import kernel_operators
+from tensorkiln.compiler.prefetching import with_prefetches
 from tensorkiln.compiler.storage import Region, Storage
 from tensorkiln.compiler.tuning.tuner import Choice, Tuner
 from tensorkiln.errors import ModelError
@@ -39,13 +41,16 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
             options.progress("Optimizing", done, len(profiles))
             programs.append(_lower(import_model(model, inputs, plugins), inputs, output_names, lowering))
         options.progress("Optimizing", len(profiles), len(profiles))
-        templates = [step for program in programs for step in walk(program.steps) if isinstance(step, Template)]
-        choices = tuner.choose(templates, sum(weight.nbytes for weight in lowering.storage.weights))
+        if tuner.is_timing:
+            programs = _merged(programs, tuner)
+        templates = [template for program in programs for template in _templates(program)]
+        choices = tuner.choose(templates)
 
     kernels: dict[Kernel, int] = {}
     for number, program in enumerate(programs):
-        steps = map_steps(program.steps, lambda x: _launch(x, choices[x], kernels) if isinstance(x, Template) else x)
-        steps, arena_bytes, counter_bytes = place_buffers(steps)
+        drafts = with_prefetches({x: choices[x].draft for x in _templates(program)}, options.target)
+        launches = {x: _launch(x, replace(choices[x], draft=draft), kernels) for x, draft in drafts.items()}
+        steps, arena_bytes, counter_bytes = place_buffers(map_steps(program.steps, lambda x: launches.get(x, x)))  # noqa: B023
         programs[number] = replace(program, steps=steps, arena_bytes=arena_bytes, counter_bytes=counter_bytes)
     storage = lowering.storage
     return Plan(
@@ -57,6 +62,17 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
         tuple(storage.faults),
         options.images,
     )
+
+
+def _templates(program: Program) -> list[Template[Any]]:
+    return [step for step in walk(program.steps) if isinstance(step, Template)]
+
+
+def _merged(programs: list[Program], tuner: Tuner) -> list[Program]:
+    drafts = {template: tuner.first_draft(template) for program in programs for template in _templates(program)}
+    merges = [merge for program in programs for merge in find_merges(program.steps, drafts)]
+    times = tuner.measure([*drafts, *merges])
+    return [replace(program, steps=with_best_merges(program.steps, merges, times)) for program in programs]
 
 
 def _lower(graph: Graph, inputs: tuple[TensorSpec, ...], output_names: list[str], lowering: Lowering) -> Program:
@@ -83,8 +99,8 @@ def _region(space: Any, number: int, spec: TensorSpec) -> Region:
 
 def _launch(template: Template[Any], choice: Choice, kernels: dict[Kernel, int]) -> Launch:
     group, storage = template.group, template.storage
-    live = set(group.live)
-    reached = ancestors(group.live, lambda x: x not in live and storage.region(x) is not None)
+    live = {member for part in template.parts for member in part.group.live}
+    reached = ancestors(list(live), lambda x: x not in live and storage.region(x) is not None)
     computed = [x for x in reached if x in live or (x.inputs and storage.region(x) is None)]
     if isinstance(group.root.op, MatMul | Attention):
         label = group.root.op.precision or ""

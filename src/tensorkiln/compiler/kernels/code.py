@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.compiler.graph import dtypes
+from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Buffer, Kernel, Pointer, Target
 from tensorkiln.plan.sizes import Size
@@ -46,6 +47,7 @@ class Draft:
     grid: tuple[Size, Size, Size]
     warps: int
     stages: int
+    prefetch_slots: tuple[int, int] | None = None  # the arguments that name weights to fetch into L2, and their bytes
     compiled: Kernel | None = None  # if `source` is not Triton's to compile
 
 
@@ -62,7 +64,9 @@ class Code:
         self._pointers: dict[tuple[Buffer, np.dtype], tuple[str, set[str]]] = {}
         self._symbols: dict[Size, str] = {}
         self._floor = 0
-        if target.arch >= FIRST_OVERLAPPING_ARCH:
+        self._is_hopper_or_later = target.arch >= FIRST_OVERLAPPING_ARCH
+        self._prefetched: Buffer | None = None
+        if self._is_hopper_or_later:
             self.line("maths.wait_for_producers()")
 
     def let(self, template: str, *operands: Value, stem: str = "v") -> Value:
@@ -119,11 +123,19 @@ class Code:
         accesses.add(access)
         return Value(name, 0 if buffer.space == "weight" else _AFTER_WAIT)
 
+    def prefetch_for_next(self, weights: Region) -> None:
+        """Take two more arguments, to start fetching a later kernel's weights. Until those are known, it gets none."""
+        if self._is_hopper_or_later and weights.buffer.space == "weight":
+            self._prefetched = weights.buffer
+            self._blocks[0].lines.insert(0, "maths.prefetch(ahead, ahead_bytes)")
+
     def symbol(self, size: Size) -> Value:
         return Value(self._symbols.setdefault(size, f"size{len(self._symbols)}"))
 
     def finish(self, name: str, grid: Sequence[Size], warps: int, stages: int = 1, preamble: str = "") -> Draft:
         names = [*(pointer for pointer, _ in self._pointers.values()), *self._symbols.values()]
+        slots = (len(names), len(names) + 1) if self._prefetched else None
+        names += ["ahead", "ahead_bytes"] if self._prefetched else []
         body = "".join(f"    {line}\n" for block in self._blocks for line in block.lines)
         source = f"{_IMPORTS}{preamble}\n\n@triton.jit\ndef {name}({', '.join(names)}):\n{body or '    pass'}"
         pointers = [
@@ -133,7 +145,11 @@ class Code:
         parameters = [f"*{dtypes.TRITON_NAMES[dtype][1]}" for _, dtype in self._pointers]
         parameters += ["i64" if is_wide(size) else "i32" for size in self._symbols]
         x, y, z = (*grid, 1, 1)[:3]
-        return Draft(name, source, tuple(parameters), (*pointers, *self._symbols), (x, y, z), warps, stages)
+        arguments: list[Pointer | Size] = [*pointers, *self._symbols]
+        if self._prefetched:
+            parameters += ["*u8", "i32"]
+            arguments += [Pointer(self._prefetched, "read"), 0]
+        return Draft(name, source, tuple(parameters), tuple(arguments), (x, y, z), warps, stages, slots)
 
 
 def is_wide(size: Size) -> bool:

@@ -14,6 +14,8 @@ from tensorkiln.plan import sizes
 
 
 class HandWritten(Template[str]):
+    is_timed = False
+
     def tactics(self) -> list[str]:
         return ["as written"]
 

@@ -72,6 +72,13 @@ def _emulated(problem: Problem) -> Tiling:
     return Tiling(min(max(16, power_of_two(sizes.highest(problem.m))), (1 << 19) // max(k, n)), n, k, 4, 1)
 
 
+def step_depth(problem: Problem, nbytes: int) -> int:
+    """Steps within one tap of a conv need only a scalar offset, and steps that divide the depth need no mask."""
+    k = _depth_step(problem, nbytes // problem.itemsize)
+    even = math.gcd(k, problem.period or sizes.known_factor(problem.depth))
+    return even if even * problem.itemsize >= 64 else k
+
+
 def _depth_step(problem: Problem, wanted: int) -> int:
     """No step may straddle two left operands."""
     step = min(wanted, power_of_two(sizes.highest(problem.depth)))
@@ -86,10 +93,7 @@ def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     for rows, columns, depth_bytes, warps, stages in _SMALL_TILES if is_small else _LARGE_TILES:
         rows = min(rows, max(16, power_of_two(sizes.highest(problem.m))))
         columns = min(columns, max(16, power_of_two(sizes.highest(problem.n))))
-        k = _depth_step(problem, depth_bytes // problem.itemsize)
-        # Steps within one tap of a conv need only a scalar offset, and steps that divide the depth need no mask.
-        even = math.gcd(k, problem.period or sizes.known_factor(problem.depth))
-        k = even if even * problem.itemsize >= 64 else k
+        k = step_depth(problem, depth_bytes)
         steps = sizes.ceil_div(problem.depth, k)
         tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
         for splits in _SPLITS:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import Reduce, Scatter
@@ -22,9 +24,16 @@ class Tile:
     warps: int
     columns: int = 1
     inner_axes: int = 0
+    patch: tuple[int, ...] = ()  # neighbouring pixels for each lane, whose windows share their loads
 
     def __str__(self) -> str:
-        return f"{self.rows}{f'x{self.columns}' if self.inner_axes else ''} warps={self.warps}"
+        patch = f" patch={'x'.join(map(str, self.patch))}" if self.patch else ""
+        return f"{self.rows}{f'x{self.columns}' if self.inner_axes else ''} warps={self.warps}{patch}"
+
+
+_LARGE_TILES = (Tile(1024, 4), Tile(512, 4), Tile(2048, 4), Tile(2048, 8))
+_SMALL_TILES = (Tile(256, 4), Tile(128, 4), Tile(512, 4), Tile(256, 1))
+_PATCHES = ((2, 4), (1, 7), (2, 2), (1, 5), (1, 4), (2, 7), (1, 3), (1, 2))
 
 
 class Pointwise(Template[Tile]):
@@ -33,14 +42,17 @@ class Pointwise(Template[Tile]):
         if target.emulated:
             return [Tile(min(power_of_two(sizes.highest(total)), EMULATED_TILE), 4)]
         # Eight elements a thread make 16-byte accesses. Small tensors spread thinner, to reach every multiprocessor.
-        share = power_of_two(sizes.typical(total) // target.multiprocessors)
-        flat = (
-            [Tile(1024, 4), Tile(2048, 4), Tile(512, 4), Tile(2048, 8)]
-            if share > 512
-            else [Tile(256, 4), Tile(256, 1), Tile(512, 4)]
-        )
-        crossed = self._transposing_tiles(4096 if share > 4096 else 1024)
-        return [*crossed, *flat][: len(crossed) + self.options.effort + 1]
+        share = sizes.typical(total) // target.multiprocessors
+        flat = _LARGE_TILES if share > 512 else _SMALL_TILES
+        special = [*self._patch_tiles(share), *self._transposing_tiles(4096 if share > 4096 else 1024)]
+        return [*special, *flat[: self.options.effort + 1]]
+
+    def _patch_tiles(self, share: int) -> list[Tile]:
+        if not isinstance(self.group.root.op, Reduce) or len(self.group.order) < 3:
+            return []
+        height, width = (sizes.known_factor(self.group.domain[axis]) for axis in self.group.order[-3:-1])
+        patches = [(h, w) for h, w in _PATCHES if height % h == 0 and width % w == 0 and share >= 512 * h * w]
+        return [Tile(rows, 4, patch=patch) for patch in patches[: self.options.effort + 1] for rows in (512, 1024)]
 
     def _transposing_tiles(self, elements: int) -> list[Tile]:
         """Tiles that are contiguous both ways, if some access runs along another axis than the innermost."""
@@ -69,17 +81,31 @@ class Pointwise(Template[Tile]):
         values = self.start()
         indices, order = values.indices, self.group.order
         outer, inner = order[: len(order) - tile.inner_axes], order[len(order) - tile.inner_axes :]
+        steps = dict(zip(order[-1 - len(tile.patch) : -1], tile.patch, strict=True)) if tile.patch else {}
+        extents = tuple(self.group.domain[axis] // steps.get(axis, 1) for axis in outer)
         across = sizes.ceil_div(self.extent(inner), tile.columns)
-        programs = sizes.ceil_div(self.extent(outer), tile.rows) * across
+        programs = sizes.ceil_div(sizes.product(extents), tile.rows) * across
         program = indices.program(programs)
-        row, _ = indices.tile("row", self.extent(outer), program // across, tile.rows, ROWS if inner else FLAT)
+        row, _ = indices.tile("row", sizes.product(extents), program // across, tile.rows, ROWS if inner else FLAT)
         column = indices.tile("column", self.extent(inner), program % across, tile.columns, COLUMNS)[0] if inner else 0
-        values.position = self.position((outer, row), (inner, column))
+        corner = list(self.position((inner, column)))
+        for axis, at in zip(outer, indexing.unflatten(row, extents), strict=True):
+            corner[axis] = at * steps.get(axis, 1)
+        values.position = tuple(corner)
         if isinstance(self.group.root.op, Scatter):
             self._scatter(values, self.group.root.op)
+        elif steps:
+            self._patch(values, steps)
         else:
             values.store(self.group.stores)
         return values, row, programs
+
+    def _patch(self, values: Values, steps: dict[int, int]) -> None:
+        shifts = (dict(zip(steps, shift, strict=True)) for shift in np.ndindex(*steps.values()))
+        positions = [tuple(at + shift.get(axis, 0) for axis, at in enumerate(values.position)) for shift in shifts]
+        for position, value in zip(positions, values.windows(self.group.root, positions), strict=True):
+            values.position, values.given[self.group.root] = position, value
+            values.store(self.group.stores)
 
     def _scatter(self, values: Values, op: Scatter) -> None:
         ((root, region),) = self.group.stores
@@ -88,7 +114,7 @@ class Pointwise(Template[Tile]):
         # Every lane must take part, also where neither the index nor the update varies.
         lanes = values.indices.render(indexing.flatten(values.position, updates.shape)).tiles
         value = values.at(updates, values.position)
-        value = type(value)(value.text, value.level, value.tiles | lanes)
+        value = replace(value, tiles=value.tiles | lanes)
         values.indices.store(
             region, index, value, values.indices.holds(valid), f"atomic_{op.function}" if op.function else "store"
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from tensorkiln.compiler.fusion import Group
 from tensorkiln.compiler.graph import indexing
@@ -30,6 +30,13 @@ class Template(ABC, Generic[Tactic]):
     group: Group
     storage: Storage
     options: Options
+
+    is_timed: ClassVar[bool] = True  # on random data
+
+    @property
+    def parts(self) -> Sequence[Template[Any]]:
+        """The templates whose work it does."""
+        return (self,)
 
     @abstractmethod
     def tactics(self) -> list[Tactic]:

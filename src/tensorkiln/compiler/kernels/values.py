@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +44,13 @@ class Values:
         self.indices = Indices(self.code)
         self.position: Index = ()
         self.given: dict[Tensor, Value] = {}  # members that the template computes itself
+        self.inlined: set[Tensor] = set()  # stored by a kernel that this one stands in for
+
+    def beside(self, group: Group) -> Values:
+        """For another group in the same kernel."""
+        other = copy.copy(self)
+        other.group, other.position, other.given = group, (), {}
+        return other
 
     def index_of(self, member: Tensor) -> Index:
         return indexing.bind(self.group.members[member], indexing.axes(self.group.domain), self.position)
@@ -77,7 +85,7 @@ class Values:
             return found
         if 0 in tensor.shape:
             return self.literal(0, tensor.dtype)
-        region = self.storage.region(tensor)
+        region = None if tensor in self.inlined else self.storage.region(tensor)
         value = (
             self.indices.load(region, index, self.indices.holds(bounds))
             if region
@@ -107,8 +115,8 @@ class Values:
                 source, *chosen = tensor.inputs
                 at, valid = self.resolve(chosen, source.shape, index, bounds, fault)
                 return replace(self.at(source, at, bounds + valid), zero_outside=False)
-            case Reduce(function, axes):
-                return self._unrolled(tensor.inputs[0], function, axes, index, bounds)
+            case Reduce():
+                return self.windows(tensor, [index], bounds)[0]
             case Iota(value):
                 return self._size(indexing.bind([value], indexing.axes(tensor.shape), index)[0], tensor.dtype)
             case Constant(value) if value.dtype == object:
@@ -145,14 +153,21 @@ class Values:
                 result = self.code.let("tl.where({0}, {1}, {2})", inside, value, result) if result and inside else value
         return result or self.literal(0, tensor.dtype)
 
-    def _unrolled(self, source: Tensor, function: str, axes: tuple[int, ...], index: Index, bounds: Bounds) -> Value:
-        result = None
+    def windows(self, tensor: Tensor, indices: Sequence[Index], bounds: Bounds = ()) -> list[Value]:
+        """A small reduction at several indices. They go tap by tap, so that what they share is soon done with."""
+        assert isinstance(tensor.op, Reduce)
+        (source,), axes, combine = tensor.inputs, tensor.op.axes, FUNCTIONS[tensor.op.function].triton
+        results: list[Value] = []
         for taps in np.ndindex(*(sizes.highest(source.shape[axis]) for axis in axes)):
             chosen = dict(zip(axes, taps, strict=True))
-            value = self.at(source, tuple(chosen.get(axis, at) for axis, at in enumerate(index)), bounds)
-            result = self.code.let(FUNCTIONS[function].triton, result, value) if result else value
-        assert result is not None
-        return result
+            terms = (
+                self.at(source, tuple(chosen.get(axis, at) for axis, at in enumerate(index)), bounds)
+                for index in indices
+            )
+            results = (
+                [self.code.let(combine, *pair) for pair in zip(results, terms, strict=True)] if results else list(terms)
+            )
+        return results
 
     def resolve(
         self, chosen: list[Tensor], shape: sizes.Shape, index: Index, bounds: Bounds, fault: str | None

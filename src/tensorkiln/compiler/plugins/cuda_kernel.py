@@ -25,6 +25,8 @@ class CudaC(Custom):
 
 
 class CompiledCuda(Template[str]):
+    is_timed = False
+
     def tactics(self) -> list[str]:
         return ["as written"]
 
@@ -48,7 +50,9 @@ class CompiledCuda(Template[str]):
         )
         # It doesn't wait for the kernels before it, so it must not be started early: `overlaps` stays False.
         kernel = Kernel(op.function, parameters, op.warps, cubin=cubin, shared_bytes=op.shared_bytes)
-        return Draft(op.function, op.source, parameters, (*pointers, *op.arguments), op.grid, op.warps, 1, kernel)
+        return Draft(
+            op.function, op.source, parameters, (*pointers, *op.arguments), op.grid, op.warps, 1, compiled=kernel
+        )
 
 
 def with_needed_driver(target: Target, templates: Iterable[object]) -> Target:

@@ -49,50 +49,42 @@ class _Bench:
         self.lock = FileLock(Path(tempfile.gettempdir(), f"tensorkiln-{card}.lock"), mode=0o666)
         self._stream = Stream(self.gpu)
         self._memory = DeviceMemory(self.gpu, 0)
-        self._evictor = DeviceMemory(self.gpu, 2 * self.gpu.target.l2_bytes)
+        self._filler = DeviceMemory(self.gpu, self.gpu.target.l2_bytes // 4)
         self._noise: dict[tuple[str, bool], DeviceMemory] = {}
-        self._offsets: dict[tuple[tuple[str, int], int], int] = {}
+        self._offsets: dict[tuple[str, int], int] = {}
 
     def time(self, entrants: list[Entrant]) -> list[float | None]:
-        slots = {x.name: x for entrant in entrants for x in entrant.arguments if isinstance(x, Slot)}
+        # A weight that is also named for prefetching keeps its first, true type.
+        slots = {x.name: x for entrant in entrants for x in reversed(entrant.arguments) if isinstance(x, Slot)}
         results = [slot for slot in slots.values() if slot.is_result]
         own_bytes = sum(x.nbytes for x in entrants[0].arguments if isinstance(x, Slot))
         repeats = 8 if own_bytes < _SMALL_BYTES else 2
-        self._lay_out(list(slots.values()), repeats)
+        if 0 in entrants[0].grid:
+            return [1.0] * len(entrants)
+        self._lay_out(list(slots.values()))
         graphs, samples = [], []
         for entrant in entrants:
-            kernel = LoadedKernel(self.gpu, entrant.kernel)
-            calls = [
-                KernelCall(
-                    kernel,
-                    entrant.grid,
-                    [self._address(x, turn) if isinstance(x, Slot) else x for x in entrant.arguments],
-                )
-                for turn in range(repeats)
-            ]
-            if 0 in entrant.grid:
-                return [1.0] * len(entrants)
+            arguments = [self._address(x) if isinstance(x, Slot) else x for x in entrant.arguments]
+            launch = KernelCall(LoadedKernel(self.gpu, entrant.kernel), entrant.grid, arguments)
             for slot in results:
-                self._fill(slot, 0)
-            calls[0].launch(self._stream.handle)
+                self._fill(slot)
+            launch.launch(self._stream.handle)
             self._stream.synchronize()
             samples.append(np.concatenate([np.zeros(1), *map(self._sample, results)]))
-            graphs.append(Graph(self.gpu, calls))
+            graphs.append(Graph(self.gpu, [launch] * repeats))
 
-        evict = any(slot.is_rotated for slot in slots.values())
         agreeing = _agreeing(np.stack(samples))
-        times = dict(zip(agreeing, self._race([graphs[place] for place in agreeing], 3, evict), strict=True))
+        times = dict(zip(agreeing, self._race([graphs[place] for place in agreeing], 3), strict=True))
         finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
-        times.update(zip(finalists, self._race([graphs[place] for place in finalists], 9, evict), strict=True))
+        times.update(zip(finalists, self._race([graphs[place] for place in finalists], 9), strict=True))
         return [round(times[place] / repeats, 3) if place in times else None for place in range(len(entrants))]
 
-    def _race(self, graphs: list[Graph], rounds: int, evict: bool) -> list[float]:
+    def _race(self, graphs: list[Graph], rounds: int) -> list[float]:
         """Median microseconds. They take turns, so that a drifting clock favours none."""
         spans = []
         for graph in graphs * rounds:
-            # Besides emptying L2, this keeps the GPU busy while the host queues the rest.
-            nbytes = self._evictor.nbytes if evict else self._evictor.nbytes // 8
-            call(cu.cuMemsetD32Async, self._evictor.address, 0, nbytes // 4, self._stream.handle)
+            # This keeps the GPU busy while the host queues the rest.
+            call(cu.cuMemsetD32Async, self._filler.address, 0, self._filler.nbytes // 4, self._stream.handle)
             spans.append((Event(self.gpu, timed=True), Event(self.gpu, timed=True)))
             spans[-1][0].record(self._stream.handle)
             graph.launch(self._stream.handle)
@@ -101,27 +93,26 @@ class _Bench:
         times = np.reshape([end.ms_since(begin) for begin, end in spans], (rounds, len(graphs)))
         return (1000 * np.median(times, axis=0)).tolist()
 
-    def _lay_out(self, slots: list[Slot], repeats: int) -> None:
-        copies = [(slot, turn) for slot in slots for turn in range(repeats if slot.is_rotated else 1)]
+    def _lay_out(self, slots: list[Slot]) -> None:
         self._offsets, end = {}, 0
-        for slot, turn in copies:
-            self._offsets[slot.name, turn] = end
+        for slot in slots:
+            self._offsets[slot.name] = end
             end += -(-slot.nbytes // 256) * 256
         if end > self._memory.nbytes:
             self._memory.close()
             self._memory = DeviceMemory(self.gpu, end)
-        for slot, turn in copies:
-            self._fill(slot, turn)
+        for slot in slots:
+            self._fill(slot)
 
-    def _address(self, slot: Slot, turn: int) -> int:
-        return self._memory.address + self._offsets[slot.name, turn if slot.is_rotated else 0]
+    def _address(self, slot: Slot) -> int:
+        return self._memory.address + self._offsets[slot.name]
 
-    def _fill(self, slot: Slot, turn: int) -> None:
+    def _fill(self, slot: Slot) -> None:
         key = (slot.element, slot.name[0] == "weight")
         if key not in self._noise:
             self._noise[key] = DeviceMemory(self.gpu, _NOISE_BYTES)
             self._noise[key].upload(_noise(_TYPES[slot.element], is_weight=key[1]))
-        start, source, done = self._address(slot, turn), self._noise[key].address, 0
+        start, source, done = self._address(slot), self._noise[key].address, 0
         while done < slot.nbytes:  # doubling
             count = min(done or _NOISE_BYTES, slot.nbytes - done)
             call(cu.cuMemcpyDtoDAsync, start + done, start if done else source, count, self._stream.handle)
@@ -131,7 +122,7 @@ class _Bench:
         """The start, the middle and the end of a result."""
         count = min(_SAMPLE_BYTES, slot.nbytes)
         starts = {0, (slot.nbytes - count) // 32 * 16, slot.nbytes - count}
-        parts = [self._memory.download(count, self._offsets[slot.name, 0] + start) for start in sorted(starts)]
+        parts = [self._memory.download(count, self._offsets[slot.name] + start) for start in sorted(starts)]
         return np.nan_to_num(np.concatenate(parts).view(_TYPES[slot.element]).astype(np.float64), posinf=0, neginf=0)
 
 

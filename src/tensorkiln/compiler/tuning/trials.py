@@ -20,7 +20,6 @@ class Slot:
     name: tuple[str, int]
     nbytes: int
     element: str  # Triton's name for the type
-    is_rotated: bool  # each launch gets another copy, which is not in L2
     is_result: bool
 
 
@@ -31,16 +30,14 @@ class Entrant:
     arguments: tuple[Slot | int, ...]
 
 
-def prepare(entrants: Sequence[tuple[Draft, Kernel]], cold_weights: bool) -> list[Entrant]:
+def prepare(entrants: Sequence[tuple[Draft, Kernel]]) -> list[Entrant]:
     # A buffer that only some tactics have is their scratch memory.
     shared = set.intersection(*({x.buffer for x in draft.arguments if isinstance(x, Pointer)} for draft, _ in entrants))
 
     def slot(buffer: Buffer, access: str, parameter: str) -> Slot:
         is_result = access != "read" and buffer in shared and buffer.space in ("arena", "output")
         nbytes = max(sizes.typical(buffer.nbytes), 0)
-        return Slot(
-            (buffer.space, buffer.number), nbytes, parameter[1:], cold_weights and buffer.space == "weight", is_result
-        )
+        return Slot((buffer.space, buffer.number), nbytes, parameter[1:], is_result)
 
     return [
         Entrant(

@@ -17,7 +17,7 @@ from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.tuning import trials
 from tensorkiln.compiler.tuning.timing_cache import Times, TimingCache
-from tensorkiln.errors import Error, ModelError
+from tensorkiln.errors import DeviceError, Error, ModelError
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Kernel
 from tensorkiln.runtime.workers import Pool, Worker, shared_pool
@@ -56,9 +56,10 @@ class _Contest:
 class Tuner:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._is_timing = options.gpu is not None and options.effort > 0
         self._cache = TimingCache(options.timing_cache if options.gpu is not None else None)
         self._timer = Worker()
+        self._entered: dict[Template[Any], _Contest] = {}
+        self._contests: dict[str, _Contest] = {}  # the first with each key
 
     def __enter__(self) -> Tuner:
         if not self._options.target.emulated:
@@ -69,67 +70,85 @@ class Tuner:
         self._timer.close()
         self._cache.save()
 
-    def choose(self, templates: Sequence[Template[Any]], weight_bytes: int) -> dict[Template[Any], Choice]:
-        contests: dict[str, _Contest] = {}
-        entered = {template: self._enter(template) for template in templates}
-        for own in entered.values():
-            contests.setdefault(own.key, own)
-        if self._is_timing:
-            self._time([contest for contest in contests.values() if self._is_open(contest)], weight_bytes)
-        self._settle(list(contests.values()))
+    @property
+    def is_timing(self) -> bool:
+        return self._options.gpu is not None and self._options.effort > 0
+
+    def first_draft(self, template: Template[Any]) -> Draft:
+        own = self._enter(template)
+        return own.draft(next(iter(own.tactics)))
+
+    def measure(self, templates: Sequence[Template[Any]]) -> dict[Template[Any], float]:
+        """The microseconds of each one's best tactic, for those that can be timed."""
+        self._time(
+            [
+                contest
+                for contest in self._shared(templates)
+                if contest.template.is_timed and not self._cache.get(contest.key)
+            ]
+        )
+        times = {
+            template: [us for us in self._cache.get(self._enter(template).key).values() if us] for template in templates
+        }
+        return {template: min(each) for template, each in times.items() if each}
+
+    def choose(self, templates: Sequence[Template[Any]]) -> dict[Template[Any], Choice]:
+        self._settle(self._shared(templates))
         choices = {}
-        for template, own in entered.items():
-            contest = contests[own.key]
+        for template in templates:
+            own = self._enter(template)
+            contest = self._contests[own.key]
             choices[template] = Choice(contest.winner, own.draft(contest.winner), contest.kernels[contest.winner])
         return choices
 
+    def _shared(self, templates: Sequence[Template[Any]]) -> list[_Contest]:
+        return [self._contests[key] for key in dict.fromkeys(self._enter(template).key for template in templates)]
+
     def _enter(self, template: Template[Any]) -> _Contest:
-        contest = _Contest("", template, {str(tactic): tactic for tactic in template.tactics()})
-        draft = contest.draft(next(iter(contest.tactics)))
-        shapes = [
-            [(sizes.typical(size), sizes.lowest(size), sizes.highest(size)) for size in part]
-            for part in (draft.grid, template.group.domain)
-        ]
-        symbols = [sizes.typical(size) for size in draft.arguments if isinstance(size, sizes.Expr)]
-        identity = (
-            draft.source,
-            draft.parameters,
-            shapes,
-            symbols,
-            list(contest.tactics),
-            self._options.target,
-            _TRITON,
-        )
-        contest.key = xxhash.xxh3_128_hexdigest(repr(identity).encode())
-        return contest
+        if template not in self._entered:
+            contest = self._entered[template] = _Contest("", template, {str(x): x for x in template.tactics()})
+            draft = contest.draft(next(iter(contest.tactics)))
+            extents = (*draft.grid, *template.group.domain, *(x for x in draft.arguments if isinstance(x, sizes.Expr)))
+            shapes = [(sizes.typical(size), sizes.lowest(size), sizes.highest(size)) for size in extents]
+            identity = (
+                draft.source,
+                draft.parameters,
+                draft.warps,
+                shapes,
+                list(contest.tactics),
+                self._options.target,
+                _TRITON,
+            )
+            contest.key = xxhash.xxh3_128_hexdigest(repr(identity).encode())
+            self._contests.setdefault(contest.key, contest)
+        return self._entered[template]
 
-    def _is_open(self, contest: _Contest) -> bool:
-        return len(contest.tactics) > 1 and not self._cache.get(contest.key)
-
-    def _time(self, contests: list[_Contest], weight_bytes: int) -> None:
+    def _time(self, contests: list[_Contest]) -> None:
         if not contests:
             return
         _in_background(self._timer, f"{_TIMER}:start", self._options.gpu)
+        # Merged kernels take the longest to compile, so they start first.
+        contests = sorted(contests, key=lambda contest: -len(contest.template.parts))
         self._compile([(contest, name) for contest in contests for name in contest.tactics], "Compiling tactics")
-        # Weights that overflow L2 come from memory on every run, and the best tactics differ for that.
-        cold = weight_bytes > self._options.target.l2_bytes // 2
-        for done, contest in enumerate(contests):
+        for done, contest in enumerate(contests, 1):
+            if names := [name for name in contest.tactics if name in contest.kernels]:
+                self._race(contest, names)
             self._options.progress("Timing tactics", done, len(contests))
-            times: Times = dict.fromkeys(contest.tactics)
-            names = [name for name in contest.tactics if name in contest.kernels]
-            if names:
-                trial = trials.prepare([(contest.drafts[name], contest.kernels[name]) for name in names], cold)
-                times.update(
-                    zip(names, self._timer.call(f"{_TIMER}:time_trial", self._options.gpu, trial), strict=True)
-                )
-                self._cache.put(contest.key, times)
-            for name in names:
-                if times[name] is None:
-                    log.warning(
-                        "The tactic %s of %s disagrees with the others, and is not used.", name, _place(contest)
-                    )
-            log.debug("Times in us of %s %s: %s", _place(contest), list(contest.template.group.domain), times)
-        self._options.progress("Timing tactics", len(contests), len(contests))
+
+    def _race(self, contest: _Contest, names: list[str]) -> None:
+        trial = trials.prepare([(contest.drafts[name], contest.kernels[name]) for name in names])
+        try:
+            measured = self._timer.call(f"{_TIMER}:time_trial", self._options.gpu, trial)
+        except DeviceError as error:
+            log.warning("The tactics of %s can't be timed, so one is chosen by rule: %s", _place(contest), error)
+            self._timer.close()
+            return
+        times: Times = dict.fromkeys(contest.tactics) | dict(zip(names, measured, strict=True))
+        self._cache.put(contest.key, times)
+        for name in names:
+            if times[name] is None:
+                log.warning("The tactic %s of %s disagrees with the others, and is not used.", name, _place(contest))
+        log.debug("Times in us of %s %s: %s", _place(contest), list(contest.template.group.domain), times)
 
     def _settle(self, contests: list[_Contest]) -> None:
         """Each contest gets the best of its tactics that compiles."""

@@ -12,6 +12,28 @@ def wait_for_producers():
 
 
 @triton.jit
+def prefetch(start, nbytes):
+    """The programs of a launch share out fetching `nbytes` into L2. None waits for it."""
+    programs = tl.num_programs(0) * tl.num_programs(1)
+    share = (nbytes // programs // 1024 + 1) * 1024
+    offset = tl.minimum(tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), nbytes // share + 1) * share
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred chosen;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 chosen, $0, 0;
+        setp.gt.and.s32 chosen, $2, 0, chosen;
+        @chosen cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=r,l,r",
+        [(start + offset).to(tl.int64), tl.minimum(share, nbytes - offset)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def convert_float(x, dtype: tl.constexpr):
     return x.to(dtype)
 

@@ -9,29 +9,22 @@ import triton.language as tl
 from tensorkiln.compiler.kernels.device.images import sample_image
 
 if triton.knobs.runtime.interpret:
+    from tensorkiln.compiler.kernels.device import twins as hardware
     from tensorkiln.compiler.kernels.device import twins as library
-    from tensorkiln.compiler.kernels.device.twins import (
-        convert_float,
-        dot,
-        fast_exp2,
-        fast_tanh,
-        nearest_int8,
-        wait_for_producers,
-    )
 else:
     from triton.language.extra.cuda import libdevice as library
 
-    from tensorkiln.compiler.kernels.device.hardware import (
-        convert_float,
-        dot,
-        fast_exp2,
-        fast_tanh,
-        nearest_int8,
-        wait_for_producers,
-    )
+    from tensorkiln.compiler.kernels.device import hardware
 
-__all__ = ["dot", "fast_exp2", "nearest_int8", "sample_image", "wait_for_producers"]
+__all__ = ["sample_image"]
 
+convert_float = hardware.convert_float
+dot = hardware.dot
+fast_exp2 = hardware.fast_exp2
+fast_tanh = hardware.fast_tanh
+nearest_int8 = hardware.nearest_int8
+prefetch = hardware.prefetch
+wait_for_producers = hardware.wait_for_producers
 acos, acosh, asin, asinh = library.acos, library.acosh, library.asin, library.asinh
 atan, atanh, cos, cosh = library.atan, library.atanh, library.cos, library.cosh
 erf, expm1, log, log1p = library.erf, library.expm1, library.log, library.log1p

@@ -41,6 +41,10 @@ def wait_for_producers() -> None:
     pass
 
 
+def prefetch(start: tl.tensor, nbytes: tl.tensor) -> None:
+    pass
+
+
 def convert_float(x: tl.tensor, dtype: Any) -> tl.tensor:
     dtype = getattr(dtype, "value", dtype)
     values = _array(x).astype(dtypes.computed_as(_NUMPY_TYPES[x.dtype]), copy=False)

@@ -1,0 +1,138 @@
+"""Two or three products in one kernel, where each row of one feeds only the same row of the next.
+
+A program takes some rows all the way. The `head` gives all its columns at once, and they stay on the chip as the
+`middle`'s left operand. The middle, the widest, goes a chunk of columns at a time, and each chunk is one step of the
+`tail`'s sum. A bottleneck's 3x3 conv, its expansion and the next block's reduction are such a chain.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from tensorkiln.compiler.graph.tensor import Tensor
+from tensorkiln.compiler.kernels import matmul_tactics
+from tensorkiln.compiler.kernels.code import Draft, Value, power_of_two
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.matmul import Product
+from tensorkiln.compiler.kernels.product_tile import ProductTile, Span
+from tensorkiln.compiler.kernels.template import Template
+from tensorkiln.compiler.kernels.values import Values
+from tensorkiln.plan import sizes
+
+WIDEST_HELD = 256  # columns that fit in registers
+
+
+@dataclass(frozen=True)
+class Link:
+    """One of `producer`'s stores is the whole of a left operand of the product after it."""
+
+    producer: Product
+    member: Tensor
+    left: Tensor
+    is_needed_later: bool
+
+    def pass_on(self, tile: ProductTile, consumer: ProductTile) -> Value:
+        """Finish the producer's tile, and give it as an operand."""
+        values = tile.values
+        stores = [store for store in self.producer.group.stores if self.is_needed_later or store[0] is not self.member]
+        value = consumer.as_operand(
+            values.member(self.member), values.indices.mask(tile.columns[1].tiles), tile.total.tiles
+        )
+        values.store(stores)
+        return value
+
+
+@dataclass(frozen=True)
+class Chunks:
+    rows: int
+    chunk: int
+    warps: int
+    stages: int  # of the loop over chunks
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.chunk} warps={self.warps} stages={self.stages}"
+
+
+@dataclass(eq=False)
+class Chain(Template[Chunks]):
+    middle: Product
+    head: Link | None
+    tail: tuple[Link, Product] | None
+
+    @property
+    def parts(self) -> tuple[Product, ...]:
+        return (*([self.head.producer] if self.head else []), self.middle, *(self.tail[1:] if self.tail else []))
+
+    def tactics(self) -> list[Chunks]:
+        shapes = (
+            (128, 64, 8, 3),
+            (128, 64, 4, 2),
+            (64, 64, 4, 3),
+            (128, 64, 8, 2),
+            (64, 64, 4, 2),
+            (128, 32, 8, 3),
+            (128, 128, 8, 2),
+            (128, 64, 4, 3),
+        )
+        widest = max(self._width(part.group.domain[2]) for part in self.parts if part is not self.middle)
+        tactics = [
+            Chunks(rows, min(chunk, self._width(self.group.domain[2])), warps, stages)
+            for rows, chunk, warps, stages in shapes
+            if rows * (widest + chunk) <= 200 * 32 * warps  # sums in each thread's registers
+        ]
+        return list(dict.fromkeys(tactics))[: 3 * self.options.effort + 1]
+
+    def draft(self, tactic: Chunks) -> Draft:
+        values = self.start()
+        code, indices, (_, m, n) = values.code, values.indices, self.group.domain
+        programs, chunks = sizes.ceil_div(m, tactic.rows), sizes.ceil_div(n, tactic.chunk)
+        rows = indices.tile("m", m, indices.program(programs), tactic.rows, ROWS)
+        code.prefetch_for_next(self.middle.right)
+        held = self._held_operands(values, rows, tactic)
+        code.stop_hoisting()
+        if self.tail:
+            last = self._whole_tile(self.tail[1], values, rows, tactic)
+            last.start()
+        with code.block(f"for chunk in tl.range(0, {chunks}, num_stages={tactic.stages}):"):
+            chunk = indices.variable("chunk", chunks, code.here("chunk"))
+            tile = ProductTile(
+                values, 0, rows, indices.tile("n", n, chunk, tactic.chunk, COLUMNS), (tactic.rows, tactic.chunk)
+            )
+            tile.start()
+            depths = [left.shape[2] for left in self.group.root.inputs[:-1]]
+            for a, depth, start in zip(held, depths, itertools.accumulate(depths, initial=0), strict=False):
+                k, positions = indices.tile("k", depth, 0, self._width(depth), ROWS)
+                tile.add(a, (start + k, positions))
+            if self.tail:
+                last.add(self.tail[0].pass_on(tile, last), indices.tile("k", n, chunk, tactic.chunk, ROWS))
+            else:
+                values.store(self.group.stores)
+        if self.tail:
+            code.next_stage()
+            code.stop_hoisting()
+            last.values.store(last.values.group.stores)
+        return code.finish(f"{self.middle.op.kind}_chain", [programs], tactic.warps, stages=3)
+
+    def _held_operands(self, values: Values, rows: Span, tactic: Chunks) -> list[Value]:
+        indices, lefts = values.indices, self.group.root.inputs[:-1]
+        middle = ProductTile(values, 0, rows, rows, (0, 0))  # only to load and convert with
+        held = {}
+        if self.head:
+            first = self._whole_tile(self.head.producer, values, rows, tactic)
+            first.multiply(matmul_tactics.step_depth(self.head.producer.problem(), 128))
+            values.code.stop_hoisting()
+            held[self.head.left] = self.head.pass_on(first, middle)
+        for left in lefts:
+            if left not in held:
+                k, positions = indices.tile("k", left.shape[2], 0, self._width(left.shape[2]), COLUMNS)
+                held[left] = middle.load(left, (0, rows[0], k), rows[1].tiles | positions.tiles)
+        return [held[left] for left in lefts]
+
+    def _whole_tile(self, product: Product, values: Values, rows: Span, tactic: Chunks) -> ProductTile:
+        n = product.group.domain[2]
+        columns = values.indices.tile("n", n, 0, self._width(n), COLUMNS)
+        return ProductTile(values.beside(product.group), 0, rows, columns, (tactic.rows, self._width(n)))
+
+    def _width(self, extent: sizes.Size) -> int:
+        return max(power_of_two(sizes.highest(extent)), 32 // self.middle.right.dtype.itemsize)

@@ -1,0 +1,151 @@
+"""The main loop of a matrix product, and the loads that feed it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.compiler.graph import dtypes, indexing
+from tensorkiln.compiler.graph.primitives import Bound, Index
+from tensorkiln.compiler.graph.tensor import Tensor
+from tensorkiln.compiler.kernels.code import Value, type_name
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.values import Values
+from tensorkiln.compiler.storage import Region, Storage
+from tensorkiln.plan import sizes
+from tensorkiln.plan.sizes import Size
+
+_MOST_TAPS = 31  # one bit each in an int32
+Span = tuple[Size, Value]  # positions along one axis of a tile: as an index, and in the kernel
+
+
+def locate(storage: Storage, operand: Tensor, index: Index) -> tuple[Region, Size, tuple[Bound, ...]]:
+    """An operand is a view of memory, zero outside its bounds: nothing stands between loads and tensor cores."""
+    source, index, bounds = indexing.through_views(operand, index)
+    region = storage.region(source)
+    assert region is not None, operand
+    return region, region.address(index), bounds
+
+
+def tap_period(left: Tensor) -> int | None:
+    """For how many steps along k a padded operand stays inside or outside its bounds: a conv's channels."""
+    index = indexing.axes(left.shape)
+    atoms = (atom for position, _ in indexing.through_views(left, index)[2] for atom in indexing.atoms(position))
+    divisors = [atom.operands[1] for atom in atoms if atom.kind == "div" and atom.operands[0] == index[2]]
+    return min((divisor for divisor in divisors if isinstance(divisor, int)), default=None)
+
+
+@dataclass
+class ProductTile:
+    """Some rows and columns of the product that is the root of `values.group`."""
+
+    values: Values
+    batch: Size
+    rows: Span
+    columns: Span
+    shape: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        self.root = self.values.group.root
+        self.values.position = (self.batch, self.rows[0], self.columns[0])
+
+    def start(self) -> None:
+        """Zero the sums."""
+        code = self.values.code
+        code.next_stage()
+        self.total = code.here(code.fresh("total"), self.rows[1].tiles | self.columns[1].tiles)
+        code.line(f"{self.total} = tl.zeros({self.shape}, {type_name(dtypes.computed_as(self.root.dtype))})")
+        self.values.given[self.root] = self.total
+
+    def add(self, a: Value, k: Span, bounds: Sequence[Bound] = ()) -> None:
+        """Add `a` times the right operand's rows `k`."""
+        b = self.load(
+            self.root.inputs[-1], (self.batch, k[0], self.columns[0]), k[1].tiles | self.columns[1].tiles, bounds
+        )
+        precision = "tf32x3" if self.root.op.precision == "fp32" else "tf32"  # type: ignore[attr-defined]
+        self.values.code.line(f'{self.total} = maths.dot({a}, {b}, {self.total}, "{precision}")')
+
+    def load(self, operand: Tensor, index: Index, tiles: frozenset[str], bounds: Sequence[Bound] = ()) -> Value:
+        code, indices = self.values.code, self.values.indices
+        region, address, own = locate(self.values.storage, operand, index)
+        pointer = code.pointer(region.buffer, region.dtype, "read")
+        return indices.load_at(
+            pointer, indices.render(address), indices.holds((*own, *indexing.undecided(bounds))), tiles
+        )
+
+    def multiply(self, step_depth: int, part: Size = 0, parts: int = 1) -> None:
+        """The whole sum, or one of `parts` equal shares of it."""
+        code, indices = self.values.code, self.values.indices
+        depth = self.root.inputs[-1].shape[1]
+        steps = sizes.ceil_div(depth, step_depth)
+        first, last = (indices.render((part + n) * (steps // parts)) for n in (0, 1))
+        self.start()
+        with code.block(f"for step in range({first}, {last}):"):
+            a = self._load_left(code.here("step"), step_depth)
+            lane, lanes = indices.lanes(step_depth, ROWS)
+            k = indices.variable("step", steps, code.here("step")) * step_depth + lane
+            self.add(a, (k, lanes), [(k, depth)])
+
+    def _load_left(self, step: Value, depth: int) -> Value:
+        code, indices, lefts = self.values.code, self.values.indices, self.root.inputs[:-1]
+        lane, lanes = indices.lanes(depth, COLUMNS)
+        tiles = self.rows[1].tiles | lanes.tiles
+        counts = [sizes.ceil_div(left.shape[2], depth) for left in lefts]
+        chosen: list[Value] = []
+        for left, count, start in zip(lefts, counts, itertools.accumulate(counts, initial=0), strict=False):
+            own_step = code.let(f"{{0}} - {start}", step) if start else step
+            k = indices.variable("step", count, own_step) * depth + lane
+            if indexing.through_views(left, indexing.axes(left.shape))[0] in self.values.inlined:
+                return self._compute_left(left, k, tiles)
+            region, address, bounds = locate(self.values.storage, left, (self.batch, self.rows[0], k))
+            inside = indices.all_of(
+                [self._inside(left, k, bounds), indices.holds(indexing.undecided([(k, left.shape[2])]))]
+            )
+            assert inside is None or len(lefts) == 1
+            parts = [code.pointer(region.buffer, region.dtype, "read"), indices.spread(indices.render(address), tiles)]
+            if chosen:
+                parts = [
+                    code.let("tl.where({0} < 0, {1}, {2})", own_step, *pair) for pair in zip(chosen, parts, strict=True)
+                ]
+            chosen = parts
+        return indices.load_at(chosen[0], chosen[1], inside, tiles)
+
+    def _compute_left(self, left: Tensor, k: Size, tiles: frozenset[str]) -> Value:
+        bounds = indexing.undecided([(k, left.shape[2])])
+        value = self.values.at(left, (self.batch, self.rows[0], k), bounds)
+        return self.as_operand(value, self.values.indices.holds(bounds), tiles)
+
+    def as_operand(self, value: Value, inside: Value | None, tiles: frozenset[str]) -> Value:
+        """A computed tile for the left of this product. Past the end of k it must be 0, since 0 * NaN is not."""
+        code, right = self.values.code, self.root.inputs[-1]
+        dtype = locate(self.values.storage, right, indexing.axes(right.shape))[0].dtype
+        if inside:
+            value = code.let("tl.where({0}, {1}, {2})", inside, value, self.values.literal(0, dtype))
+        if not tiles <= value.tiles:
+            value = code.let(
+                "tl.broadcast({0}, {1})[0]",
+                value,
+                self.values.indices.spread(self.values.literal(0, dtypes.INT32), tiles),
+            )
+        return code.let(f"maths.cast({{0}}, {type_name(dtype)})", value)
+
+    def _inside(self, left: Tensor, k: Size, bounds: tuple[Bound, ...]) -> Value | None:
+        """Where a padded operand is not padding. For a conv this is looked up in one bit per tap, made up front."""
+        code, indices = self.values.code, self.values.indices
+        period, depth = tap_period(left), left.shape[2]
+        if not bounds or period is None or not isinstance(depth, int) or depth % period or depth // period > _MOST_TAPS:
+            return indices.holds(bounds)
+        channel = sizes.index("channel", period)
+        taps = [
+            indexing.through_views(left, (self.batch, self.rows[0], start + channel))[2]
+            for start in range(0, depth, period)
+        ]
+        if any(sizes.as_atom(channel) in sizes.variables(position) for tap in taps for position, _ in tap):
+            return indices.holds(bounds)
+        bits = self.values.literal(sum(1 << number for number, tap in enumerate(taps) if not tap), dtypes.INT32)
+        for number, tap in enumerate(taps):
+            if inside := indices.holds(tap):
+                bits = code.let(f"{{0}} | ({{1}}.to(tl.int32) << {number})", bits, inside, stem="taps")
+        tap_number = sizes.minimum(k // period, _MOST_TAPS)
+        return code.let("({0} >> {1}) & 1 != 0", bits, indices.render(tap_number), stem="mask")

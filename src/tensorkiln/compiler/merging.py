@@ -1,0 +1,154 @@
+"""Neighbouring kernels that could be one. Whether that is faster depends on the sizes, so the tuner times both ways."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorkiln.compiler.graph import indexing
+from tensorkiln.compiler.graph.primitives import Scatter
+from tensorkiln.compiler.kernels.chain import WIDEST_HELD, Chain, Link
+from tensorkiln.compiler.kernels.code import Draft
+from tensorkiln.compiler.kernels.matmul import Product
+from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.pointwise import Pointwise
+from tensorkiln.compiler.kernels.product_tile import locate
+from tensorkiln.compiler.kernels.template import Template
+from tensorkiln.compiler.kernels.values import Values
+from tensorkiln.plan import sizes
+from tensorkiln.plan.program import Buffer, If, Loop, Pointer, walk
+
+_LEAST_CHAINED_ROWS = 32  # per multiprocessor: a chain has only its rows to spread over the GPU
+_LEAST_GAIN = 0.02  # of the parts' time; less is noise
+
+
+@dataclass(eq=False)
+class WithPrologue(Product):
+    """A product that computes its left operand, such as a squeeze-and-excite's scaling, while it loads it."""
+
+    producer: Pointwise
+    consumer: Product
+
+    @property
+    def parts(self) -> tuple[Template[Any], ...]:
+        return self.producer, self.consumer
+
+    def start(self) -> Values:
+        values = super().start()
+        values.inlined = {member for member, _ in self.producer.group.stores}
+        return values
+
+    def tactics(self) -> list[Tiling]:
+        """Each tile across the columns computes the operand again, so the widest come first."""
+        tactics = sorted(super().tactics(), key=lambda tiling: -tiling.n)
+        return tactics if self.options.effort > 2 else tactics[: 4 * self.options.effort + 1]
+
+
+def find_merges(steps: Sequence[Any], drafts: Mapping[Template[Any], Draft]) -> list[Template[Any]]:
+    """Templates that can each stand for their `parts`. `drafts` has any one draft of each template in `steps`."""
+    everything = [step for step in walk(tuple(steps)) if isinstance(step, Template)]
+    readers = Counter(buffer for template in everything for buffer in _touched(drafts[template], writes=False))
+    merges: list[Template[Any]] = []
+    for before, step, after in zip([None, *everything], everything, [*everything[1:], None], strict=False):
+        if isinstance(step, Product):
+            merges += _chains(before, step, after, readers)
+            if isinstance(before, Pointwise) and _is_prologue(before, step, readers):
+                merges.append(WithPrologue(step.group, step.storage, step.options, before, step))
+    return [merge for merge in merges if _is_safe(merge)]
+
+
+def with_best_merges(
+    steps: Sequence[Any], merges: Sequence[Template[Any]], times: Mapping[Template[Any], float]
+) -> tuple[Any, ...]:
+    """The steps, with those merges that together save the most time."""
+    ending: dict[Template[Any], list[Template[Any]]] = {}
+    for merge in merges:
+        if all(template in times for template in (merge, *merge.parts)):
+            ending.setdefault(merge.parts[-1], []).append(merge)
+
+    def choose(run: Sequence[Any]) -> tuple[Any, ...]:
+        best: list[tuple[float, int, Any]] = [
+            (0.0, 0, None)
+        ]  # for each prefix: the time saved, and its last step's start
+        for end, step in enumerate(run, 1):
+            if isinstance(step, If):
+                step = replace(step, then=choose(step.then), otherwise=choose(step.otherwise))
+            elif isinstance(step, Loop):
+                step = replace(step, body=choose(step.body))
+            options = [(best[-1][0], end - 1, step)]
+            for merge in ending.get(step, ()) if isinstance(step, Template) else ():
+                start = end - len(merge.parts)
+                if start >= 0 and tuple(run[start:end]) == merge.parts:
+                    gain = sum(times[part] for part in merge.parts) * (1 - _LEAST_GAIN) - times[merge]
+                    options.append((best[start][0] + gain, start, merge))
+            best.append(max(options, key=lambda option: option[0]))
+        chosen, end = [], len(run)
+        while end:
+            _, end, step = best[end]
+            chosen.append(step)
+        return tuple(reversed(chosen))
+
+    return choose(steps)
+
+
+def _touched(draft: Draft, writes: bool) -> set[Buffer]:
+    pointers = (x for x in draft.arguments if isinstance(x, Pointer) and x.buffer.space in ("arena", "output"))
+    return {x.buffer for x in pointers if x.access == "update" or (x.access != "read") == writes}
+
+
+def _is_safe(merge: Template[Any]) -> bool:
+    """No part may load what an earlier one has made, since other programs may not have stored it yet."""
+    made = {region.buffer for part in merge.parts[:-1] for _, region in part.group.stores}
+    return made.isdisjoint(_touched(merge.draft(tactics[0]), writes=False)) if (tactics := merge.tactics()) else False
+
+
+def _chains(before: Any, middle: Product, after: Any, readers: Mapping[Buffer, int]) -> Iterator[Chain]:
+    batch, m, n = middle.group.domain
+    lefts = middle.group.root.inputs[:-1]
+    is_held = all(isinstance(left.shape[2], int) and left.shape[2] <= WIDEST_HELD for left in lefts)
+    is_long = sizes.typical(m) >= _LEAST_CHAINED_ROWS * middle.options.target.multiprocessors
+    if batch != 1 or not isinstance(n, int) or not is_held or not is_long or middle.right.dtype.itemsize > 2:
+        return
+
+    def is_narrow(product: Any) -> bool:
+        if not isinstance(product, Product) or product.group.domain[:2] != (1, m):
+            return False
+        width = product.group.domain[2]
+        return isinstance(width, int) and width <= min(n, WIDEST_HELD) and product.right.dtype.itemsize <= 2
+
+    head = _link(before, middle, readers) if is_narrow(before) else None
+    link = _link(middle, after, readers) if is_narrow(after) and len(after.group.root.inputs) == 2 else None
+    tail = (link, after) if link else None
+    for first, last in itertools.product(dict.fromkeys([head, None]), dict.fromkeys([tail, None])):
+        if first or last:
+            yield Chain(middle.group, middle.storage, middle.options, middle, first, last)
+
+
+def _link(producer: Product, consumer: Product, readers: Mapping[Buffer, int]) -> Link | None:
+    index = indexing.axes(producer.group.domain)
+    for left, (member, region) in itertools.product(consumer.group.root.inputs[:-1], producer.group.stores):
+        if left.shape == producer.group.domain and sum(other is member for other, _ in producer.group.stores) == 1:
+            source, address, bounds = locate(consumer.storage, left, index)
+            if (
+                source.buffer == region.buffer
+                and not bounds
+                and address == region.address(producer.group.members[member])
+            ):
+                return Link(producer, member, left, region.buffer.space != "arena" or readers[region.buffer] > 1)
+    return None
+
+
+def _is_prologue(producer: Pointwise, consumer: Product, readers: Mapping[Buffer, int]) -> bool:
+    if (
+        isinstance(producer.group.root.op, Scatter)
+        or len(producer.group.stores) != 1
+        or len(consumer.group.root.inputs) != 2
+    ):
+        return False
+    (member, region), left = producer.group.stores[0], consumer.group.root.inputs[0]
+    source = indexing.through_views(left, indexing.axes(left.shape))[0]
+    is_private = region.buffer.space == "arena" and readers[region.buffer] == 1
+    return source is member and is_private and left.size == member.size
