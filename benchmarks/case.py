@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import time
 import traceback
 from argparse import Namespace
@@ -22,6 +23,7 @@ from benchmarks.models import MODELS
 from benchmarks.timing import synchronize, time_in_rounds
 
 TOLERANCES = {"fp16": 1e-2, "bf16": 5e-2, "int8": 0.15, "fp8": 0.15}
+CALIBRATION_SAMPLES = 16
 PEER_TOLERANCE = 5e-2  # looser than ours, since dropping a peer could only flatter us
 
 
@@ -123,8 +125,10 @@ class Case:
     def _engine_call(self, row: dict[str, Any]) -> peers.Call:
         settings = {} if self.options.effort is None else {"effort": self.options.effort}
         if row["precision"] in ("int8", "fp8"):
-            batches = [self.model.sample(self.batch, self.options.small, seed=100 + i) for i in range(2)]
-            settings["calibration"] = [_to_numpy(batch) for batch in batches]
+            seeds = range(100, 100 + math.ceil(CALIBRATION_SAMPLES / self.batch))
+            batches = (_to_numpy(self.model.sample(self.batch, self.options.small, seed=seed)) for seed in seeds)
+            # The guard is off: with random weights, what it moved would say nothing of a real model's speed.
+            settings["calibration"] = tk.Calibration(batches, tolerance=None)
         start = time.perf_counter()
         engine = tk.build(
             self.path,

@@ -62,7 +62,8 @@ def verify(
     limit = default_tolerance(source, options) if tolerance is None else tolerance
     outputs = tuple(compare(name, actual[name], answer, limit) for name, answer in expected.items())
     wrong = [value for value, output in zip(source.graph.outputs, outputs, strict=True) if not output.ok]
-    if not wrong:
+    # A copy with more outputs would be quantized in other places.
+    if not wrong or options.get("calibration") is not None:
         return Verification(outputs, limit)
     try:
         return Verification(outputs, limit, _first_wrong(source, wrong, _prober(source, feed, limit, options)))
