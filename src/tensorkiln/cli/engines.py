@@ -65,6 +65,9 @@ def _print_summary(report: dict[str, Any]) -> None:
     if report["device"] != "cpu":
         facts += [f"{bytes_text(report['arena_bytes'])} of activations", f"{len(report['kernels'])} kernel launches"]
     print(f"For {device}, in {report['precision']}: {', '.join(facts)}.\n")
+    for name, options in report["images"].items():
+        settings = " ".join(f"{key}={value}" for key, value in options.items() if value is not None)
+        print(f"Input {name!r} takes images: {settings}.\n")
     if report["quantization"]:
         print(_quantization_text(report["quantization"]), end="\n\n")
     rows = (

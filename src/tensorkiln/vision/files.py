@@ -80,6 +80,7 @@ class Video:
     def __init__(self, path: FilePath) -> None:
         cv2, file = library("cv2"), Path(path).expanduser()
         self._label = repr(os.fspath(path))
+        self._counts_frames = file.suffix.lower() in (".avi", ".m4v", ".mov", ".mp4")  # the others only estimate
         # Anything but a file could be a URL, which FFmpeg would open.
         self._capture = cv2.VideoCapture(str(file.resolve()), cv2.CAP_FFMPEG) if file.is_file() else None
         if self._capture is None or not self._capture.isOpened():
@@ -93,6 +94,5 @@ class Video:
             count += 1
             yield frame
         self._capture.release()
-        # Some formats only estimate their length.
-        if not count or count < 0.9 * (self.frames or 0) - 2:
+        if not count or (self._counts_frames and count < 0.9 * (self.frames or 0) - 2):
             raise InputError(f"The video {self._label} is damaged: it ends after {count} of {self.frames} frames.")

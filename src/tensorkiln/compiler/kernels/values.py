@@ -103,7 +103,9 @@ class Values:
     def _compute(self, tensor: Tensor, index: Index, bounds: Bounds) -> Value:
         match tensor.op:
             case Elementwise():
-                return self.apply(tensor, [self.broadcast(operand, index, bounds) for operand in tensor.inputs])
+                # A lone element is always in range. Without a mask, it is loaded once and not by every lane.
+                operands = [self.broadcast(x, index, () if x.size == 1 else bounds) for x in tensor.inputs]
+                return self.apply(tensor, operands)
             case Arrange():
                 return self.at(tensor.inputs[0], index, bounds)
             case View(fill=fill):

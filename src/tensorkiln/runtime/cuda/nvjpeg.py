@@ -7,7 +7,10 @@ import functools
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,12 +35,15 @@ Planes = tuple[int, tuple[int, int, int]]
 
 @functools.cache
 def _library() -> Any:
-    try:
+    with suppress(ImportError, OSError, RuntimeError):
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         return ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
-    except (ImportError, OSError, RuntimeError) as error:
-        raise DeviceError("nvJPEG is not installed. It is in the CUDA toolkit, and in nvidia-nvjpeg.") from error
+    if (spec := find_spec("torchvision")) and spec.origin:  # its wheel carries a copy
+        for path in Path(spec.origin).parent.parent.glob("torchvision.libs/libnvjpeg*.so*"):
+            with suppress(OSError):
+                return ctypes.CDLL(str(path))
+    raise DeviceError("nvJPEG is not installed. It is in the CUDA toolkit, in nvidia-nvjpeg and in torchvision.")
 
 
 def _call(name: str, *arguments: Any) -> None:
