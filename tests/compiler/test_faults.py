@@ -39,7 +39,8 @@ def test_an_epsilon_below_fp16_still_guards_a_constant_row(device):
 def test_a_mask_beyond_fp16(device):
     model = make_model(
         """g (float[3,16] x, float[3,16] keep) => (y) {
-            s = MatMul(x, w) off = Sub(one, keep) mask = Mul(off, lowest) masked = Add(s, mask) y = Softmax(masked) }""",
+            s = MatMul(x, w) off = Sub(one, keep) mask = Mul(off, lowest)
+            masked = Add(s, mask) y = Softmax(masked) }""",
         w=random_array(16, 16) / 4,
         one=np.float32(1),
         lowest=np.finfo(np.float32).min,

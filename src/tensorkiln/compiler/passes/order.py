@@ -11,6 +11,7 @@ from tensorkiln.compiler.passes import (
     attention,
     eight_bits,
     folding,
+    gates,
     products,
     reductions,
     siblings,
@@ -25,6 +26,7 @@ PASSES = (
     folding.fold_scales,
     eight_bits.multiply_levels,
     folding.merge_summed_convs,  # once the scales are in the weights, only biases stand between the convs and their sum
+    gates.gate_weights,
     activations.quicken_activations,
     attention.fuse_attention,  # takes the scales off queries and keys, which makes their products alike
     siblings.merge_siblings,
