@@ -48,6 +48,7 @@ def test_host_images_of_every_size_arrive_whole(engine):
     for images in batches:
         assert worst_difference(engine.run(images), images) <= 1
     assert len(engine.time_runs(runs=2, warmup=0)["upload"]) == 2
+    assert len(engine.time_kernels(batches[0], runs=1)) == 1
 
 
 def test_gpu_arrays_are_read_in_place(engine):

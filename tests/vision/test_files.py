@@ -73,6 +73,8 @@ def test_only_plain_jpegs_are_left_to_the_gpu():
         (None, "Expected a path"),
         ("missing.jpg", "'missing.jpg' can't be read: No such file"),
         (".", "can't be read"),
+        (b"Pf\n1 1\n-1\n" + np.float32(0.5).tobytes(), "neither 8 nor 16 bits"),
+        (b"P5 # 255\n1 1 1023 \x02\0", "neither 8 nor 16 bits"),
         (b"", "can't be decoded"),
         (jpeg(200, 200)[:2000], "can't be decoded"),
         (Image.new("I;16", (4, 4)), "8 bits"),

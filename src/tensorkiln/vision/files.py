@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ IMAGE_ENDINGS = frozenset(
     f".{ending}"
     for ending in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
 )
+# Netpbm files of floats, or with another white than 255 or 65535. OpenCV would give them as nearly black.
+_UNSCALED = re.compile(rb"P[Ff]\s|P[56](?:(?:\s|#.*\n)+\d+){2}(?:\s|#.*\n)+(?!255\s|65535\s)\d")
 
 FilePath = str | os.PathLike[str]
 Encoded = bytes | bytearray | memoryview
@@ -62,14 +66,14 @@ def decode(source: FilePath | Encoded, data: Encoded | None = None) -> np.ndarra
     cv2 = library("cv2")
     if data is None:
         data = source if isinstance(source, Encoded) else read_bytes(source)
-    try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
-    except cv2.error:
-        pixels = None
-    if pixels is None:
-        label = f"given as {len(source)} bytes" if isinstance(source, Encoded) else repr(os.fspath(source))
-        raise InputError(f"The image {label} can't be decoded: it is damaged, too large, or in an unknown format.")
-    return np.asarray(pixels)
+    reason = "its values have neither 8 nor 16 bits"
+    if not _UNSCALED.match(data):
+        reason = "it is damaged, too large, or in an unknown format"
+        with suppress(cv2.error):
+            if (pixels := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)) is not None:
+                return np.asarray(pixels)
+    label = f"given as {len(source)} bytes" if isinstance(source, Encoded) else repr(os.fspath(source))
+    raise InputError(f"The image {label} can't be decoded: {reason}.")
 
 
 class Video:
