@@ -8,7 +8,7 @@ A program takes some rows all the way. The `head` gives all its columns at once,
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels import matmul_tactics
@@ -49,9 +49,25 @@ class Chunks:
     chunk: int
     warps: int
     stages: int  # of the loop over chunks
+    most_registers: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.chunk} warps={self.warps} stages={self.stages}"
+        limit = f" registers={self.most_registers}" if self.most_registers else ""
+        return f"{self.rows}x{self.chunk} warps={self.warps} stages={self.stages}{limit}"
+
+
+_TACTICS = (
+    Chunks(128, 64, 8, 3, 128),
+    Chunks(128, 32, 8, 3, 128),
+    Chunks(128, 64, 4, 2),
+    Chunks(64, 64, 4, 2),
+    Chunks(64, 64, 4, 3),
+    Chunks(128, 64, 8, 3),
+    Chunks(64, 32, 4, 3, 168),
+    Chunks(128, 64, 8, 2),
+    Chunks(128, 32, 8, 4),
+    Chunks(64, 32, 4, 3),
+)
 
 
 @dataclass(eq=False)
@@ -65,21 +81,11 @@ class Chain(Template[Chunks]):
         return (*([self.head.producer] if self.head else []), self.middle, *(self.tail[1:] if self.tail else []))
 
     def tactics(self) -> list[Chunks]:
-        shapes = (
-            (128, 64, 8, 3),
-            (128, 64, 4, 2),
-            (64, 64, 4, 3),
-            (128, 64, 8, 2),
-            (64, 64, 4, 2),
-            (128, 32, 8, 3),
-            (128, 128, 8, 2),
-            (128, 64, 4, 3),
-        )
         widest = max(self._width(part.group.domain[2]) for part in self.parts if part is not self.middle)
         tactics = [
-            Chunks(rows, min(chunk, self._width(self.group.domain[2])), warps, stages)
-            for rows, chunk, warps, stages in shapes
-            if rows * (widest + chunk) <= 200 * 32 * warps  # sums in each thread's registers
+            replace(tactic, chunk=min(tactic.chunk, self._width(self.group.domain[2])))
+            for tactic in _TACTICS
+            if tactic.rows * (widest + tactic.chunk) / (32 * tactic.warps) <= 0.65 * (tactic.most_registers or 255)
         ]
         return list(dict.fromkeys(tactics))[: 3 * self.options.effort + 1]
 
@@ -112,7 +118,8 @@ class Chain(Template[Chunks]):
             code.next_stage()
             code.stop_hoisting()
             last.values.store(last.values.group.stores)
-        return code.finish(f"{self.middle.op.kind}_chain", [programs], tactic.warps, stages=3)
+        draft = code.finish(f"{self.middle.op.kind}_chain", [programs], tactic.warps, stages=3)
+        return replace(draft, most_registers=tactic.most_registers)
 
     def _held_operands(self, values: Values, rows: Span, tactic: Chunks) -> list[Value]:
         indices, lefts = values.indices, self.group.root.inputs[:-1]

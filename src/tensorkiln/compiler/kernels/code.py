@@ -48,6 +48,7 @@ class Draft:
     warps: int
     stages: int
     prefetch_slots: tuple[int, int] | None = None  # the arguments that name weights to fetch into L2, and their bytes
+    most_registers: int | None = None  # for a thread, so that more programs fit on a multiprocessor
     compiled: Kernel | None = None  # if `source` is not Triton's to compile
 
 

@@ -18,12 +18,12 @@ def start() -> None:
     triton.runtime.cache.triton_key()
 
 
-def build(kernel: Kernel, stages: int, target: Target) -> Kernel | str:
+def build(kernel: Kernel, stages: int, target: Target, most_registers: int | None = None) -> Kernel | str:
     """The kernel with its cubin, or why it can't be had."""
     if kernel.cubin:
         return kernel
     try:
-        compiled = _compile(kernel, stages, target)
+        compiled = _compile(kernel, stages, target, most_registers)
     except Exception as error:  # Triton has no one type for its failures, and they don't all pickle
         causes: list[BaseException] = [error]
         while causes[-1].__cause__:  # one for each jit function on the way to the fault
@@ -49,11 +49,17 @@ def ptx(kernel: Kernel, stages: int, target: Target) -> str:
     return _compile(kernel, stages, target).asm["ptx"]
 
 
-def _compile(kernel: Kernel, stages: int, target: Target) -> CompiledKernel:
+def _compile(kernel: Kernel, stages: int, target: Target, most_registers: int | None = None) -> CompiledKernel:
     function = getattr(load_module(kernel.source), kernel.name)
     aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(kernel.parameters) if kind[0] == "*"}
     source = ASTSource(function, dict(zip(function.arg_names, kernel.parameters, strict=True)), {}, aligned)
-    options = {"num_warps": kernel.warps, "num_stages": stages, "enable_fp_fusion": True, "enable_reflect_ftz": False}
+    options = {
+        "num_warps": kernel.warps,
+        "num_stages": stages,
+        "maxnreg": most_registers,
+        "enable_fp_fusion": True,
+        "enable_reflect_ftz": False,
+    }
     knobs = triton.knobs
     with knobs.nvidia.scope(), knobs.compilation.scope():
         knobs.compilation.disable_line_info = True

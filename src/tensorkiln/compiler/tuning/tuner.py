@@ -171,10 +171,8 @@ class Tuner:
     def _compile(self, wanted: list[tuple[_Contest, str]], stage: str) -> None:
         target = self._options.target
         # A generator, so that workers compile the first drafts while later ones are being written.
-        jobs = (
-            (as_kernel(contest.draft(name), target.arch), contest.draft(name).stages, target)
-            for contest, name in wanted
-        )
+        drafts = (contest.draft(name) for contest, name in wanted)
+        jobs = ((as_kernel(draft, target.arch), draft.stages, target, draft.most_registers) for draft in drafts)
         results = (
             enumerate(job[0] for job in jobs)
             if target.emulated
