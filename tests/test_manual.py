@@ -17,6 +17,7 @@ from tests.support import make_model
 
 PAGES = [
     "README.md",
+    "docs/quantization.md",
     *(f"docs/{name}.md" for name in ("api", "caffe", "command-line", "networks", "precision", "shapes")),
 ]
 

@@ -139,3 +139,21 @@ def test_an_fp16_model_keeps_its_inputs_and_outputs(any_device):
     actual = tk.build(model, precision="int8", device=any_device, calibration=X, effort=0).run(x)["y"]
     assert actual.dtype == np.float16
     assert 0.003 < relative_error(actual, reference(model, {"x": x})["y"]) < 0.03
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_transformers_blocks_need_no_more_kernels_than_in_fp16(device, precision):
+    network = tk.Network()
+    x = network.input("x", shape=(2, 16, 64))
+    for seed in range(2):
+        normed = network.op("LayerNormalization", x, 1 + random_array(64, seed=seed) / 8)
+        hidden = network.op("Gelu", normed @ weights(64, 128, seed=seed) + random_array(128))
+        x = x + hidden @ weights(128, 64, seed=seed)
+    network.output(x)
+    options = {"device": device, "effort": 0}
+    fp16 = tk.build(network, precision="fp16", **options).inspect()["kernels"]
+    narrow = tk.build(network, precision=precision, calibration=random_array(20, 16, 64), **options).inspect()[
+        "kernels"
+    ]
+    assert len(narrow) <= len(fp16)
+    assert [kernel["precision"] for kernel in narrow if kernel["name"].startswith("matmul")] == [precision] * 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ Outputs = list[Mapping[str, np.ndarray]]  # for each batch
 # Trying each layer alone takes a run for each, so it uses as many samples as this many multiplications pay for.
 _RANKING_MULTIPLICATIONS = 10**12
 _RANKING_SAMPLES = (2, 8)
+_MOST_CORRECTIONS = 4
+_CLOSE_ENOUGH = 0.8  # of the tolerance
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,11 @@ class Guard:
             def outputs_with(on: Collection[Site | str], samples: Sequence[Sample]) -> Outputs:
                 return self._run(run, samples, {name: np.array(key in on) for key, name in switches.items()})
 
-            def holds(count: int) -> bool:
-                self.progress("Choosing layers", 0, 1)
-                trial = self.place(ranking[:count])
+            @functools.cache
+            def error_without(moved: frozenset[str]) -> float:
+                trial = self.place(moved)
                 actual = outputs_with({*trial.layers, *trial.sites}, self.held_aside)
-                return max(_errors(actual, expected).values()) <= tolerance
+                return max(_errors(actual, expected).values())
 
             exact, harms = outputs_with((), few), {}
             for done, name in enumerate(movable):
@@ -88,10 +91,7 @@ class Guard:
                 cost = self.multiplications.get(name, 0) / total + 1 / len(movable)
                 harms[name] = math.fsum(error**2 for error in errors.values()) / cost
                 self.progress("Trying layers", done + 1, len(movable))
-            ranking = sorted(movable, key=lambda name: -harms[name])
-            count = bisect.bisect_left(range(len(ranking)), True, lo=min(1, len(ranking)), key=holds)
-        self.progress("Choosing layers", 1, 1)
-        return ranking, count
+            return _fewest(sorted(movable, key=lambda name: -harms[name]), error_without, tolerance)
 
     def _outputs_of(self, model: ir.Model) -> Outputs:
         with self.open_model(with_outputs(model, self.watched)) as run:
@@ -99,6 +99,24 @@ class Guard:
 
     def _run(self, run: Run, samples: Sequence[Sample], switches: Arrays) -> Outputs:
         return [run(batch | switches) for batch in self.samples.batches(samples)]
+
+
+def _fewest(
+    ranking: list[str], error_without: Callable[[frozenset[str]], float], tolerance: float
+) -> tuple[list[str], int]:
+    """The ranking, corrected, and how many of its first nodes have to move."""
+
+    def holds(count: int) -> bool:
+        return error_without(frozenset(ranking[:count])) <= tolerance
+
+    count = len(ranking)
+    for corrections in range(_MOST_CORRECTIONS + 1):
+        count = bisect.bisect_left(range(count), True, lo=min(1, count), key=holds)
+        if count <= corrections + 1 or error_without(frozenset(ranking[:count])) > _CLOSE_ENOUGH * tolerance:
+            break
+        # The last one mattered more than its rank says. With it first, some of the others may stay.
+        ranking.insert(0, ranking.pop(count - 1))
+    return ranking, count
 
 
 def _errors(actual: Outputs, expected: Outputs) -> dict[str, float]:
