@@ -12,6 +12,7 @@ import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import numpy as np
@@ -147,7 +148,10 @@ def run_all(names, device, jobs, seconds):
     # Forked before any of them opens the GPU, so that they share the loaded cases. Each compiles in one worker.
     shared_pool().size = 1
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-        yield from pool.map(run, names)
+        try:
+            yield from pool.map(run, names)
+        except BrokenProcessPool as error:  # the results so far are still worth having
+            yield {"name": "a process", "operators": [], "excluded": None, "outcome": "crashed", "message": str(error)}
 
 
 def main():

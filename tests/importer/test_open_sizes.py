@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.importer.support import check_at, model_of
+import tensorkiln as tk
+from tests.importer.support import assert_matches, check_at, feeds_for, model_of
 from tests.support import random_array
 
 SIZES = ({"N": 1, "H": 5, "W": 7}, {"N": 2, "H": 10, "W": 6}, {"N": 3, "H": 13, "W": 16})
@@ -85,3 +86,20 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_onnx_runtime(name, device):
     check_at(MODELS[name], device, *SIZES)
+
+
+@pytest.mark.parametrize("name", ["global pool", "average pool", "linear by scales", "cubic corners", "upsample"])
+def test_counts_and_coordinates_stay_exact_in_fp16(name, device):
+    """Past 2048, FP16 skips whole numbers, and it ends at 65504."""
+    model, sizes = MODELS[name], {"N": 1, "H": 23, "W": 3001}
+    shapes = {"N": 1, "H": tk.Range(5, 8, 32), "W": tk.Range(5, 8, 4000)}
+    engine = tk.build(model, precision="fp16", device=device, shapes=shapes, effort=0)
+    assert_matches(engine, model, {"x": feeds_for(model, sizes)["x"] + 2}, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("name", ["conv transposed", "slice backward", "tile", "pad wrap", "old softmax", "arg max"])
+def test_an_empty_batch(name, device):
+    shapes = {"N": tk.Range(0, 1, 2), "H": 5, "W": 7}
+    engine = tk.build(MODELS[name], device=device, shapes=shapes, effort=0)
+    full, empty = (engine.run(random_array(batch, 4, 5, 7))["y"] for batch in (2, 0))
+    assert empty.shape == (0, *full.shape[1:])

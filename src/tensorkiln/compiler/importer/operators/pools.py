@@ -11,9 +11,9 @@ from tensorkiln.compiler.importer.arguments import (
     choice,
     divided,
 )
-from tensorkiln.compiler.importer.operators.arithmetic import absolute, is_nan, power, sign
+from tensorkiln.compiler.importer.operators.arithmetic import absolute, power, sign
 from tensorkiln.compiler.importer.operators.gathers import take
-from tensorkiln.compiler.importer.operators.reductions import mean
+from tensorkiln.compiler.importer.operators.reductions import is_among, mean
 from tensorkiln.compiler.importer.operators.shapes import unsqueeze, without_axes
 from tensorkiln.compiler.importer.registry import Site, operator
 from tensorkiln.compiler.importer.windows import Ints, Windows, place_windows
@@ -50,7 +50,7 @@ def max_pool(
     if not node.wants(1):
         return [y]
     patches, beyond = windows.over(x, least), sizes.highest(x.size)
-    is_best = (patches >= ops.reshape(y, (*y.shape, *[1] * len(kernel_shape)))) | is_nan(patches)
+    is_best = is_among(patches, ops.reshape(y, (*y.shape, *[1] * len(kernel_shape))))
     places = windows.over(ops.iota(x.shape, indexing.flatten(ops.axes(x.shape), x.shape)), beyond)
     first = _over_taps("min", ops.apply("where", is_best, places, beyond), x.rank)
     return [y, _column_major(first, x.shape[2:]) if choice("storage_order", storage_order, (0, 1)) else first]

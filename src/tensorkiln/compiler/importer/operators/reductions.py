@@ -60,14 +60,17 @@ def reduce(
     return result if keepdims else without_axes(result, places)
 
 
+def is_among(x: Tensor, best: Tensor) -> Tensor:
+    """Where `x` is the extreme that a reduction found in it. An equality keeps both out of 16-bit storage."""
+    found = ops.apply("equal", x, best)
+    return found | is_nan(x) if dtypes.is_float(x.dtype) else found
+
+
 def place_of(function: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where along `axis` the "max" or the "min" is. The axis stays, at size 1."""
     extent = require_at_least(x.shape[axis], 1, "the size of the searched axis")
     best = ops.reduce(function, x, [axis])
-    is_best = x >= best if function == "max" else x <= best
-    if dtypes.is_float(x.dtype):
-        is_best = is_best | is_nan(x)
-    places = ops.apply("where", is_best, ops.positions(x.shape, axis), 0 if last else extent - 1)
+    places = ops.apply("where", is_among(x, best), ops.positions(x.shape, axis), 0 if last else extent - 1)
     return ops.reduce("max" if last else "min", places, [axis])
 
 
