@@ -223,6 +223,15 @@ def test_heads_are_read_from_one_projection_and_each_row_is_as_at_batch_1(device
             assert relative_error(alone[0], y[row]) < 1e-3
 
 
+def test_a_mask_beyond_fp16_leaves_later_products_in_fp16():
+    body = PRODUCT + "scores = Where(keep, s, lowest) p = Softmax(scores) a = MatMul(p, v) y = MatMul(a, w)"
+    kernels = tk.build(attention(body, w=random_array(24, 8)), device="emulator", precision="fp16").inspect()["kernels"]
+    assert [(kernel["name"], kernel["precision"]) for kernel in kernels[-2:]] == [
+        ("attention", "fp16"),
+        ("matmul", "fp16"),
+    ]
+
+
 @pytest.mark.parametrize("arch", TENSOR_CORES)
 def test_tensor_cores_and_wide_copies(arch, monkeypatch):
     model, shapes = projected("B", "N"), {"B": tk.Range(1, 32, 32), "N": tk.Range(8, 384, 512)}

@@ -44,7 +44,9 @@ def extreme_tensors(graph: Graph) -> set[Tensor]:
         if function in BOUNDED or not dtypes.is_float(tensor.dtype) or _is_normalized(tensor):
             continue
         operands = tensor.inputs[:1] if function in _QUOTIENTS else tensor.inputs
-        is_product = isinstance(tensor.op, Conv | MatMul | Attention)
+        if isinstance(tensor.op, Attention):  # a weighted mean of its values, whatever the scores and masks
+            operands = tensor.inputs[2:3]
+        is_product = isinstance(tensor.op, Conv | MatMul)
         weights = [_magnitude(x.value) for x in operands if x.value is not None and is_product]
         if not huge.isdisjoint(operands) or any(largest > float(_FP16.max) for largest in weights):
             huge.add(tensor)
