@@ -50,6 +50,18 @@ def test_several_inputs_of_open_lengths():
     assert 0 < relative_error(engine.run(feed)["y"], reference(model, feed)["y"]) < 0.03
 
 
+def test_a_first_axis_that_is_no_batch_is_kept_whole_and_a_mask_may_be_infinite():
+    graph = """g (float[N,16] x, float[N,N] mask) => (float[N,8] y) {
+        links = Softmax(mask)
+        mixed = MatMul(links, x)
+        y = MatMul(mixed, w)
+    }"""
+    model = make_model(graph, w=weights(16, 8))
+    feeds = [{"x": X[:n], "mask": np.where(np.tri(n), 0, -np.inf).astype(np.float32)} for n in (5, 9, 12)]
+    actual = reference(checked(tk.quantize(model, feeds)), feeds[1])["y"]
+    assert 0 < relative_error(actual, reference(model, feeds[1])["y"]) < 0.03
+
+
 def test_a_fixed_batch_takes_batches_of_any_size():
     model = make_model("g (float[8,16] x) => (float[8,8] y) { y = MatMul(x, w) }", w=weights(16, 8))
     assert 0 < error_of(tk.quantize(model, np.array_split(X, 20)), model, X[:8]) < 0.03
@@ -113,7 +125,8 @@ def test_calibration_runs_on_the_device_that_is_asked_for(device):
         (X[:0], "no samples"),
         ("missing", "does not exist"),
         (5, "iterable"),
-        ([X, X * np.nan], "NaN or infinity in calibration batch 1"),
+        ([X, X * np.nan], "NaN in calibration batch 1"),
+        ([X * np.inf], "NaN or infinity in '[xr]'"),
         ([np.sign(X) * np.float32(3e38)], "computes NaN or infinity"),
         ([X[:, :5]], "its samples have"),
         ([{"z": X}], "Expected the calibration inputs"),

@@ -120,3 +120,8 @@ def test_a_layer_pinned_to_8_bits_is_not_moved():
         tk.quantize(linear(), calibration, layer_precisions={"first": "int8"})
     with pytest.raises(tk.InputError, match="precision of 'first'"):
         tk.build(linear(), device="cpu", layer_precisions={"first": "int8"})
+
+
+def test_the_guard_makes_the_same_choice_on_our_own_kernels(device):
+    calibration = tk.Calibration(X[:20], batch_size=16, device=device)
+    assert tk.quantize(detector("MatMul(both, eye)"), calibration).quantization["moved"] == ["head"]

@@ -41,7 +41,7 @@ def observe(
     sizes = dict.fromkeys(layers, 0)
 
     def record(tensor: str, values: np.ndarray) -> None:
-        if tensor in histograms and not histograms[tensor].add(values):
+        if not (histograms.get(tensor) or Histogram(has_bins=False)).add(values):
             raise InputError(f"On the calibration data, the model computes NaN or infinity in '{tensor}'.")
         for name in readers[tensor] if values.size else ():
             sums[name] = sums.get(name, 0) + layers[name].channel_means(values) * values.size

@@ -149,8 +149,8 @@ def _as_array(value: Any, name: str, number: int, takes_images: bool) -> np.ndar
         raise InputError(f"Expected an array, or a dict of arrays by input, as {what}: {error}") from error
     if array.dtype.kind in "OUS":
         raise InputError(f"Expected an array, or a dict of arrays by input, as {what}, but got {type(value).__name__}.")
-    if not np.isfinite(array).all():
-        raise InputError(f"There is NaN or infinity in {what}, which no range can hold.")
+    if np.isnan(array).any():  # infinity may be an attention mask, which no layer reads
+        raise InputError(f"There is NaN in {what}, which no range can hold.")
     return array
 
 

@@ -29,9 +29,7 @@ class Samples:
         self._inputs = inputs
         self._batch_size = batch_size
         self._spool = Spool()
-        leading = {_declared(value)[0] if _declared(value) else 0 for value in inputs}
-        # The model's own batch size, or None if it is open. 0 means that its inputs share no leading axis.
-        self._model_batch = leading.pop() if len(leading) == 1 else 0
+        self._model_batch = _batch_of(inputs)
         keyed = [
             (digest(sample), {name: self._spool.write(array) for name, array in sample.items()})
             for sample in self._regrouped(row for batch in batches for row in self._rows(self._checked(batch)))
@@ -119,6 +117,18 @@ class Samples:
                 yield _joined(waiting.pop(key))
         for group in waiting.values():
             yield _joined(list(itertools.islice(itertools.cycle(group), size)))
+
+
+def _batch_of(inputs: Sequence[ir.Value]) -> int | None:
+    """The model's own batch size, or None if it is open. 0 means that the first axis does not count samples."""
+    shapes = [list(value.shape or ()) for value in inputs]
+    if not all(shapes) or max(map(len, shapes), default=0) < 2:
+        return 0
+    leading = {_declared(value)[0] for value in inputs}
+    names = {str(shape[0]) for shape in shapes if not isinstance(shape[0], int)} - {"None", "?"}
+    # Such as the nodes of a graph, which also size its adjacency matrix.
+    recurs = any(str(size) in names for shape in shapes for size in shape[1:])
+    return 0 if recurs or len(leading) > 1 else leading.pop()
 
 
 def _declared(value: ir.Value) -> list[int | None]:
