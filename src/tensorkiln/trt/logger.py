@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import tensorkiln as tk
 from tensorkiln.trt import enums
@@ -18,7 +17,7 @@ from tensorkiln.trt.enums import Choice
 
 class ILogger(Scoped):
     Severity = enums.Severity
-    INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = list[Any](enums.Severity)
+    INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = enums.Severity
 
     def log(self, severity: Choice, msg: str) -> None:
         raise NotImplementedError

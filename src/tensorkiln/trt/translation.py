@@ -122,7 +122,12 @@ class Translation:
         return self.net.constant(array.astype(dtype, copy=False))
 
     def cast(self, x: tk.Tensor, dtype: Any) -> tk.Tensor:
-        return x if x.dtype == dtype else self.net.cast(x, dtype)
+        if x.dtype == dtype:
+            return x
+        known = x.value.const_value
+        if known is not None and np.can_cast(known.dtype.numpy(), dtype):  # so that shapes can follow from it
+            return self.net.constant(known.numpy().astype(dtype))
+        return self.net.cast(x, dtype)
 
     def alike(self, *tensors: tk.Tensor) -> list[tk.Tensor]:
         """In one type. TensorRT mixes widths, and its shapes were int32 until version 10."""

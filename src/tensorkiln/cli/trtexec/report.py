@@ -47,7 +47,8 @@ def performance(times: np.ndarray, flags: Namespace) -> None:
     for end in range(flags.avgRuns, len(times) + 1, flags.avgRuns):
         gpu, host, queue = (each[end - flags.avgRuns : end].mean() for each in (compute, latency, enqueue))
         say(
-            f"Average on {flags.avgRuns} runs - GPU latency: {gpu:g} ms - Host latency: {host:g} ms (enqueue {queue:g} ms)"
+            f"Average on {flags.avgRuns} runs - GPU latency: {gpu:g} ms - Host latency: {host:g} ms "
+            f"(enqueue {queue:g} ms)"
         )
     say("=== Performance summary ===")
     say(f"Throughput: {_number(len(times) / seconds)} qps")
