@@ -54,12 +54,12 @@ def describe_failure(error: Exception) -> dict[str, str]:
 class Case:
     """Making a case times nothing, so several can be made at once. `measure` needs the machine to itself."""
 
-    def __init__(self, name: str, batch: int, options: Namespace, folder: Path) -> None:
+    def __init__(self, name: str, batch: int, options: Namespace, folder: Path, length: int | None = None) -> None:
         self.name, self.batch, self.options, self.folder = name, batch, options, folder
         self.device = "cuda" if options.device == "cuda" else "cpu"
         self.model = MODELS[name]
         self.network = self.model.network(options.small)
-        self.sample = self.model.sample(batch, options.small)
+        self.sample = self.model.sample(batch, options.small, length)
         self.path = export(self.model, self.network, self.sample, folder / "model.onnx")
         self.inputs = {key: tensor.to(self.device) for key, tensor in self.sample.items()}
         self.engines: dict[str, tk.Engine] = {}
