@@ -99,7 +99,7 @@ class Network(Layers):
         if value.dtype == wanted:
             return
         if value.is_graph_input():
-            uses, inner = list(value.uses()), value.dtype
+            uses, inner = [(node, place) for node, place in value.uses()], value.dtype
             value.type = ir.TensorType(wanted)
             self._redirect(uses, None, self.op("Cast", Tensor(self, value), to=inner).value)
         else:
