@@ -71,6 +71,30 @@ def test_outputs_whose_size_the_data_decides(any_device):
         assert context.get_tensor_shape("found") == outputs["found"].shape
 
 
+def test_output_shapes_are_known_before_the_run(any_device):
+    model = make_model("g (float[1,1,H] x) => (float[1,1,?] y) { y = MaxPool<kernel_shape=[2], strides=[2]>(x) }")
+    script = Script(model, device=any_device)
+    script.profile("x", (1, 1, 2), (1, 1, 4), (1, 1, 9))
+    context = script.build().create_execution_context()
+    for length in (9, 4):
+        x = np.arange(length, dtype=np.float32).reshape(1, 1, -1)
+        context.set_input_shape("x", x.shape)
+        shape = context.get_tensor_shape("y")
+        assert shape == (1, 1, length // 2)
+        memory = on_device(x, any_device), tk.PairedBuffer(context.get_max_output_size("y"), any_device)
+        context.execute_v2([each.address for each in memory])
+        assert_array_equal(from_device(memory[1], shape, any_device), x[..., 1::2])
+
+
+def test_an_output_never_outgrows_the_shape_it_was_given():
+    model = make_model("g (int64 n) => (int64[?] y) { y = Range(zero, n, one) }", zero=0, one=1)
+    context = Script(model).build().create_execution_context()
+    assert context.get_tensor_shape("y") == (0,)
+    memory = on_device(np.int64(100), "cpu"), tk.PairedBuffer(1, "cpu")
+    with pytest.raises(tk.InputError, match="needs an output allocator"):
+        context.execute_v2([each.address for each in memory])
+
+
 def test_a_missing_address_is_an_error(any_device):
     context = doubling(any_device, (1, 1, 1)).build().create_execution_context()
     with pytest.raises(tk.InputError, match="address"):

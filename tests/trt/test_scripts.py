@@ -171,6 +171,24 @@ def test_other_calibrators(base):
     assert (b"MinMax" in source.cache) == (base is trt.IInt8MinMaxCalibrator)
 
 
+def test_the_cache_of_unnamed_layers_serves_again():
+    def build(source):
+        script = Script()
+        x = script.network.add_input("x", trt.float32, SHAPES[1])
+        for seed in range(2):
+            conv = script.network.add_convolution_nd(x, 16, (1, 1), random_array(16, 16, seed=seed))
+            x = script.network.add_activation(conv.get_output(0), trt.ActivationType.RELU).get_output(0)
+        script.network.mark_output(x)
+        script.config.set_flag(trt.BuilderFlag.INT8)
+        script.config.int8_calibrator = source
+        return script.build().native.inspect()["quantization"]["layers"]
+
+    layers = build(first := calibrator(trt.IInt8MinMaxCalibrator, "cpu"))
+    theirs = b"TRT-8600-MinMaxCalibration\nx: 3d200000\n(Unnamed Layer* 1) [Activation]_output: 3e200000\n"
+    for cache in (first.cache, theirs):
+        assert len(layers) == 2 and build(calibrator(trt.IInt8MinMaxCalibrator, "cpu", cache)) == layers
+
+
 def test_dynamic_ranges(any_device):
     script = int8_script(any_device)
     assert "needs config.int8_calibrator" in script.failure()

@@ -36,6 +36,8 @@ def cpu_engine(
     model = _with_inputs(model, profiles[0]) if can_fix_sizes else model.clone()
     if any(value.dtype and value.dtype.name.startswith("FLOAT8") for value in graphs.all_values(model)):
         precision = "fp8"
+    if by_data := [value.name for value in model.graph.outputs if _is_sized_by_data(value)]:
+        metadata = metadata | {"sized_by_data": by_data}
     data, external = serialized(model)
     return Engine.from_onnx(data, specs, precision or "fp32", external, metadata, images)
 
@@ -56,6 +58,10 @@ def _with_inputs(model: ir.Model, inputs: Sequence[TensorSpec]) -> ir.Model:
     return model
 
 
+def _is_sized_by_data(value: ir.Value) -> bool:
+    return not _SIZED_BY_DATA.isdisjoint(node.op_type for node in graphs.upstream(value))
+
+
 def _output_specs(model: ir.Model, inputs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
     inferred = _with_inputs(model, inputs)
     graphs.infer_shapes(inferred)
@@ -67,8 +73,7 @@ def _output_specs(model: ir.Model, inputs: Sequence[TensorSpec]) -> tuple[Tensor
     def describe(declared: ir.Value, found: ir.Value) -> TensorSpec:
         shapes = [found.shape] if found.shape is not None else []
         rank = len(shapes[0] if shapes else declared.shape or ())
-        is_trusted = _SIZED_BY_DATA.isdisjoint(node.op_type for node in graphs.upstream(declared))
-        if is_trusted and declared.shape is not None and len(declared.shape) == rank:
+        if not _is_sized_by_data(declared) and declared.shape is not None and len(declared.shape) == rank:
             shapes.append(declared.shape)
 
         def size_at(axis: int) -> sizes.Size:

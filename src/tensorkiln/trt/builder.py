@@ -137,7 +137,8 @@ def _effort(level: int) -> int:
 def _calibration(network: INetworkDefinition, config: IBuilderConfig, translation: Translation, device: str) -> Any:
     ranges, calibrator = translation.ranges() or None, config.int8_calibrator
     if calibrator is not None:
-        return calibration_by(calibrator, _calibration_inputs(network, config, translation), ranges, device)
+        inputs = _calibration_inputs(network, config, translation)
+        return calibration_by(calibrator, inputs, ranges, device, is_parsed=network._parsed is not None)
     if ranges is None:
         raise tk.InputError("BuilderFlag.INT8 needs config.int8_calibrator, dynamic ranges, or quantize layers.")
     return contextlib.nullcontext(tk.Calibration(ranges=ranges))

@@ -12,6 +12,7 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.trt.enums import CalibrationAlgoType, Choice
+from tensorkiln.trt.translation import ADDED, UNNAMED
 
 Inputs = Mapping[str, tuple[Sequence[int], np.dtype]]
 
@@ -57,13 +58,15 @@ class IInt8LegacyCalibrator(IInt8Calibrator):
 
 @contextlib.contextmanager
 def calibration_by(
-    calibrator: IInt8Calibrator, inputs: Inputs, ranges: Mapping[str, float] | None, device: str
+    calibrator: IInt8Calibrator, inputs: Inputs, ranges: Mapping[str, float] | None, device: str, is_parsed: bool
 ) -> Iterator[tk.Calibration]:
     """Around a build. As in TensorRT, a calibrator that has a cache is asked for no batches."""
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder, "calibration.cache")
         if cached := calibrator.read_calibration_cache():
-            path.write_bytes(cached.encode() if isinstance(cached, str) else cached)
+            text = cached.encode() if isinstance(cached, str) else bytes(cached)
+            # Layers that a script adds one by one have the numbers that TensorRT gave them.
+            path.write_bytes(text if is_parsed else text.replace(UNNAMED.encode(), ADDED.encode()))
         data = None if cached else _batches(calibrator, inputs, device)
         yield tk.Calibration(data, cache=path, ranges=ranges, **_method(calibrator))
         if not cached and path.exists():

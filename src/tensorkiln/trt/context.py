@@ -24,6 +24,7 @@ class ContextState(Strict):
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the inputs that have one
         self._refusals: dict[str, str] = {}
         self._last_run: dict[str, Any] = {}  # the outputs' shapes, until an input's changes
+        self._tried: dict[str, Any] = {}  # the same, from a trial run
         self._select(0)
 
     engine = property(lambda self: self._engine)
@@ -50,7 +51,7 @@ class ContextState(Strict):
             return True
         if info.name not in self._engine._input_names or self._engine._lead:
             raise tk.InputError(f"'{info.name}' is no input with an explicit batch, so its shape can't be set.")
-        self._last_run.clear()
+        self._forget_outputs()
         shape = tuple(Dims(shape))
         least, _, most = info.ranges[self._profile]
         if len(shape) == len(least) and all(map(operator.le, least + shape, shape + most)):
@@ -69,7 +70,7 @@ class ContextState(Strict):
         shape = self._shapes.get(info.name, self._last_run.get(info.name))
         if shape is None:
             is_known = self.all_binding_shapes_specified
-            shape = self._native.output_shapes(self._shapes)[info.name] if is_known else info.shape
+            shape = self._output_shapes()[info.name] if is_known else info.shape
         return open_as_minus_one(shape[self._engine._lead :])
 
     def get_tensor_strides(self, name: Key) -> Dims:
@@ -81,7 +82,7 @@ class ContextState(Strict):
         info = self._engine._info(name)
         shape = info.ranges[self._profile].max
         if self.all_binding_shapes_specified:
-            shape = self._native.output_shapes(self._shapes, bounds=True).get(info.name, shape)
+            shape = self._output_shapes(bounds=True).get(info.name, shape)
         return math.prod(shape) * info.dtype.itemsize
 
     def infer_shapes(self) -> list[str]:
@@ -122,7 +123,22 @@ class ContextState(Strict):
         ranges = {info.name: info.ranges[profile] for info in self._native.inputs}
         self._shapes = {name: most for name, (least, _, most) in ranges.items() if least == most or self._engine._lead}
         self._refusals.clear()
+        self._forget_outputs()
+
+    def _forget_outputs(self) -> None:
         self._last_run.clear()
+        self._tried.clear()
+
+    def _output_shapes(self, bounds: bool = False) -> dict[str, Any]:
+        """ONNX Runtime tells many sizes only by running, but scripts need them first, to allocate."""
+        native = self._native
+        if native.device == "cpu" and not self._tried:
+            by_data = native.metadata.get("sized_by_data", ())
+            shapes = native.output_shapes(self._shapes)
+            if unknown := [name for name, shape in shapes.items() if None in shape and name not in by_data]:
+                outputs = native.run(native.sample_inputs(self._shapes))
+                self._tried.update({name: outputs[name].shape for name in unknown})
+        return native.output_shapes(self._shapes, bounds) | self._tried
 
     def _missing_shapes(self) -> tk.InputError:
         missing = f"Call set_input_shape for {self.infer_shapes()} before running."

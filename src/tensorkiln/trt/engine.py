@@ -128,7 +128,7 @@ class ICudaEngine(Strict):
 
     def _info(self, key: Key) -> Any:
         if key in self._infos:
-            return self._infos[key]  # type: ignore[index]
+            return self._infos[key]
         index = self.get_binding_index(key) if isinstance(key, str) else key
         if not 0 <= index < self.num_bindings:
             raise tk.InputError(f"The engine has no tensor {key!r}. It has {self._names}.")

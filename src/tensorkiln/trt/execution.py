@@ -53,7 +53,7 @@ class IExecutionContext(ContextState):
     def execute_async_v3(self, stream_handle: Any) -> bool:
         if len(self._shapes) != self._input_count:
             raise self._missing_shapes()
-        if self._allocators:
+        if self._allocators or self._tried:
             self._last_run.update(self._enqueue_with_allocators(stream_handle or 0))
         else:
             self._last_run.update(self._context.enqueue(self._addresses, self._shapes, stream_handle or 0))
@@ -103,7 +103,10 @@ class IExecutionContext(ContextState):
 
     def _set_batch(self, batch_size: int) -> None:
         if self._engine._lead:
-            self._shapes.update({name: (batch_size, *shape[1:]) for name, shape in self._shapes.items()})
+            shapes = {name: (batch_size, *shape[1:]) for name, shape in self._shapes.items()}
+            if shapes != self._shapes:
+                self._shapes.update(shapes)
+                self._forget_outputs()
         elif batch_size != 1 and any(shape[:1] != (batch_size,) for shape in self._shapes.values()):
             raise tk.InputError(
                 f"This engine has an explicit batch, and its inputs are {self._shapes}, so batch_size={batch_size} "
@@ -123,6 +126,8 @@ class IExecutionContext(ContextState):
         for name, array in outputs.items():
             if array.size and not addresses[name]:
                 raise tk.InputError(f"The output '{name}' has no address.")
+            if name not in self._allocators and array.shape != self._tried.get(name, array.shape):
+                raise tk.InputError(f"The data decides the shape of '{name}', so it needs an output allocator.")
             ctypes.memmove(addresses[name], array.tobytes(), array.nbytes)
         shapes = shapes or self._context.enqueue(addresses, self._shapes, stream)
         for name, allocator in self._allocators.items():

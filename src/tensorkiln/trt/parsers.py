@@ -1,4 +1,4 @@
-"""The ONNX and Caffe parsers. Each node of the model becomes a layer."""
+"""The ONNX and Caffe parsers."""
 
 from __future__ import annotations
 
@@ -9,74 +9,13 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.trt.base import Only, Strict, item
-from tensorkiln.trt.enums import Choice, ErrorCode, LayerType, OnnxParserFlag
-from tensorkiln.trt.layers.layer import ILayer
+from tensorkiln.trt.enums import Choice, ErrorCode, OnnxParserFlag
 from tensorkiln.trt.logger import ILogger, reporting_to
 from tensorkiln.trt.network import INetworkDefinition
+from tensorkiln.trt.parsed import adopt
 from tensorkiln.trt.plugins import COMPILED_PLUGINS
 from tensorkiln.trt.tensor import ITensor
 from tensorkiln.trt.values import DataType
-
-_OPERATORS = {
-    "ACTIVATION": "Relu Sigmoid Tanh LeakyRelu Elu Selu Softsign Softplus Clip HardSigmoid HardSwish Gelu Mish",
-    "CAST": "Cast CastLike",
-    "CONCATENATION": "Concat",
-    "CONSTANT": "Constant",
-    "CONVOLUTION": "Conv",
-    "DECONVOLUTION": "ConvTranspose",
-    "DEQUANTIZE": "DequantizeLinear",
-    "EINSUM": "Einsum",
-    "ELEMENTWISE": "Add Sub Mul Div Pow Mod Max Min Sum Mean And Or Xor Equal Greater Less GreaterOrEqual LessOrEqual",
-    "FILL": "ConstantOfShape Range",
-    "GATHER": "Gather GatherElements GatherND",
-    "GRID_SAMPLE": "GridSample",
-    "IDENTITY": "Identity Dropout",
-    "LRN": "LRN",
-    "MATRIX_MULTIPLY": "MatMul Gemm",
-    "NMS": "NonMaxSuppression",
-    "NON_ZERO": "NonZero",
-    "NORMALIZATION": "LayerNormalization GroupNormalization InstanceNormalization",
-    "PARAMETRIC_RELU": "PRelu",
-    "POOLING": "MaxPool AveragePool",
-    "QUANTIZE": "QuantizeLinear",
-    "REDUCE": "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 GlobalAveragePool GlobalMaxPool",
-    "RESIZE": "Resize Upsample",
-    "SCALE": "BatchNormalization",
-    "SCATTER": "ScatterElements ScatterND",
-    "SELECT": "Where",
-    "SHAPE": "Shape Size",
-    "SHUFFLE": "Reshape Transpose Flatten Squeeze Unsqueeze DepthToSpace SpaceToDepth",
-    "SLICE": "Slice Split Pad Expand Tile",
-    "SOFTMAX": "Softmax LogSoftmax",
-    "TOPK": "TopK ArgMax ArgMin",
-    "UNARY": "Exp Log Sqrt Reciprocal Abs Neg Sin Cos Tan Ceil Floor Erf Not Sign Round IsInf IsNaN",
-}
-_LAYER_TYPES = {operator: LayerType[kind] for kind, operators in _OPERATORS.items() for operator in operators.split()}
-
-
-class _ParsedLayer(ILayer):
-    _type = LayerType.PLUGIN_V2  # where TensorRT has no one layer for an operator
-
-
-def _adopt(network: INetworkDefinition, model: tk.Network) -> dict[str, ITensor]:
-    """Make `model` the base of `network`, and give its tensors by name."""
-    if network._parsed is not None:
-        raise tk.InputError("This network already holds a parsed model. Make a new one for each.")
-    network._parsed = model
-    network._edited()
-    graph = model.model.graph
-    names = [value.name or "" for value in (*graph.inputs, *graph.initializers.values())]
-    tensors = {name: ITensor(network, name, parsed_name=name) for name in names}
-    for x in model.inputs:
-        tensors[x.name]._sizes = None if x.shape is None else [None if size == -1 else size for size in x.shape]
-        network._inputs.append(tensors[x.name])
-    for node in graph:
-        layer = _ParsedLayer(network, [value and tensors.get(value.name or "") for value in node.inputs], outputs=0)
-        layer.name = layer._parsed_name = node.name or ""
-        layer._type = _LAYER_TYPES.get(node.op_type, layer._type)
-        layer._outputs = [ITensor(network, value.name, layer, value.name) for value in node.outputs if value.name]
-        tensors |= {tensor.name: tensor for tensor in layer._outputs}
-    return tensors
 
 
 class ParserError:
@@ -134,7 +73,7 @@ class OnnxParser(Strict):
             model = tk.Network(source, path=path)
             errors = _unknown_operators(model)
             if not errors:
-                tensors = _adopt(self._network, model)
+                tensors = adopt(self._network, model)
                 self._network._is_implicit = False
                 self._network._outputs += [tensors[x.name] for x in model.outputs]
         except tk.Error as error:
@@ -185,7 +124,7 @@ class CaffeParser(Strict):
         """It marks no outputs. Weights are kept as in the file, whatever `dtype`: the builder's flags narrow them."""
         with reporting_to(network.builder.logger):
             parsed = tk.from_caffe(deploy, model)
-            tensors, sizes = _adopt(network, parsed), parsed.default_sizes
+            tensors, sizes = adopt(network, parsed), parsed.default_sizes
             network._is_implicit = network._is_implicit is not False
             for x in parsed.inputs:
                 declared: list[Any] = [sizes.get(str(size), size) for size in x.shape or ()]

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tensorkiln.trt.tensor import ITensor
 
 BATCH = "implicit batch"
+# Calibration skips a cache's unnamed tensors, since TensorRT's parsers number their own. Added layers' must count.
+UNNAMED, ADDED = "(Unnamed Layer*", "(Added Layer*"
 # The first whose pooling says what becomes of a last window in the padding.
 _OPSET = 22
 
@@ -79,7 +81,9 @@ class Translation:
         for tensor in network._tensors():
             made = self._made.get(tensor) or self._parsed.get(tensor._parsed_name)
             if made is not None and made not in taken:
-                named.setdefault(tensor.name, made)
+                named.setdefault(
+                    tensor.name.replace(UNNAMED, ADDED) if tensor._parsed_name is None else tensor.name, made
+                )
         for value in list(self._values()):
             if value.name in named and named[value.name].value is not value:
                 self.net.rename(tk.Tensor(self.net, value), self._fresh(value.name))
@@ -94,7 +98,11 @@ class Translation:
 
     def ranges(self) -> dict[str, float]:
         """The largest magnitude of each tensor that has a dynamic range and is needed."""
-        ranged = {x: max(map(abs, x._range)) for x in self._network._tensors() if x._range}
+        ranged = {
+            x: max(map(abs, x._range))
+            for x in self._network._tensors()
+            if x._range and (x in self._made or x._parsed_name)
+        }
         graph = self.net.finished().graph
         needed = {value.name for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
         return {name: limit for x, limit in ranged.items() if (name := self.tensor(x).name) in needed}
@@ -172,7 +180,7 @@ class Translation:
             if tensor._sizes is not None and (self.lead or tuple(tensor._sizes) != made.shape):
                 made.value.shape = ir.Shape(self._sizes(tensor))
                 for value in (value for node in self.net.model.graph for value in node.outputs):
-                    value.shape = None
+                    value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
             if tensor._dtype is not None:
                 self.net.set_type(made, self._boundary_type(tensor, made))
 

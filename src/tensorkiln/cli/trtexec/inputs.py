@@ -17,7 +17,7 @@ from tensorkiln.cli.trtexec.report import say, shape_text
 def by_input(flags: Namespace, flag: str, names: Sequence[str]) -> dict[str, Any]:
     """A flag's entries, with wildcards in its names resolved."""
     given: Mapping[str, Any] = getattr(flags, flag) or {}
-    found = {}
+    found: dict[str, Any] = {}
     for pattern, value in given.items():
         matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
         if not matches:

@@ -34,7 +34,8 @@ class ILayer(Strict):
         self._rewired: dict[int, ITensor] = {}
         self._precision: DataType | None = None
         self._output_types: dict[int, DataType] = {}
-        self.name = f"(Unnamed Layer* {len(network)}) [{self._type.name.title().replace('_', ' ')}]"
+        kind = self._type.name.title().replace("_", " ").replace("wise", "Wise")
+        self.name = f"(Unnamed Layer* {len(network)}) [{kind}]"
         suffixes = [""] if outputs == 1 else [f"_{place + 1}" for place in range(outputs)]
         self._outputs = [ITensor(network, f"{self.name}_output{suffix}", self) for suffix in suffixes]
         vars(self).update({name: _kept(name, value) for name, value in settings.items()})
@@ -47,6 +48,13 @@ class ILayer(Strict):
         super().__setattr__(name, _kept(name, value) if is_setting else value)
         if is_setting:
             self._network._edited(self)
+
+    def __eq__(self, other: object) -> bool:
+        """A layer and the view of it that `get_layer` gives are one."""
+        return isinstance(other, ILayer) and vars(self) is vars(other)
+
+    def __hash__(self) -> int:
+        return id(vars(self))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"

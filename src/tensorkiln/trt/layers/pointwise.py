@@ -27,7 +27,7 @@ class IActivationLayer(ILayer):
     _type = LayerType.ACTIVATION
     type = alias("function")
 
-    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:
         alpha, beta = (None if each is None else float(each) for each in (self.alpha, self.beta))
         outer, inner = (1.0 if each is None else each for each in (alpha, beta))
         match name := choose(ActivationType, self.function).name:
@@ -85,7 +85,7 @@ class IScaleLayer(ILayer):
 
     _type = LayerType.SCALE
 
-    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:
         sizes = t.shape(x)[t.axis(self.channel_axis) :]
         by_mode: dict[str, Any] = {"UNIFORM": (), "CHANNEL": (sizes[0], *[1] * len(sizes[1:])), "ELEMENTWISE": sizes}
         shape = [size if isinstance(size, int) else -1 for size in by_mode[choose(ScaleMode, self.mode).name]]

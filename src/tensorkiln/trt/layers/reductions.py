@@ -41,7 +41,7 @@ class ITopKLayer(ILayer):
     _type = LayerType.TOPK
     _most_inputs = 2
 
-    def _emit(self, t: Translation, x: tk.Tensor, k: Any = None) -> tuple[tk.Tensor, ...]:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor, k: Any = None) -> tuple[tk.Tensor, ...]:
         count = [self.k] if k is None else t.net.reshape(t.cast(k, np.int64), [1])
         largest = int(choose(TopKOperation, self.op) is TopKOperation.MAX)
         values, indices = t.op("TopK", x, count, axis=_one_axis(t, self.axes), largest=largest, outputs=2)
@@ -88,7 +88,7 @@ class IFullyConnectedLayer(ILayer):
 
     _type = LayerType.FULLY_CONNECTED
 
-    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:
         outer, count = [0] * (len(t.shape(x)) - 3), self.num_output_channels
         kernel = Weights(self.kernel).numpy()
         if kernel.size % count:

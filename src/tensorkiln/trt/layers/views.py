@@ -40,7 +40,7 @@ class IConstantLayer(ILayer):
 class IShapeLayer(ILayer):
     _type = LayerType.SHAPE
 
-    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:
         is_fixed = x.shape is not None and all(isinstance(size, int) for size in x.shape)
         return _sizes(t, t.net.constant(np.array(x.shape, np.int64)) if is_fixed else t.op("Shape", x))
 
@@ -49,7 +49,7 @@ class IShuffleLayer(ILayer):
     _type = LayerType.SHUFFLE
     _most_inputs = 2
 
-    def _emit(self, t: Translation, x: tk.Tensor, shape: Any = None) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor, shape: Any = None) -> tk.Tensor:
         x = self._transposed(t, x, self.first_transpose)
         if shape is not None or self.reshape_dims is not None:
             sizes = np.array([*[0] * t.lead, *self.reshape_dims], np.int64) if shape is None else _sizes(t, shape)
@@ -89,7 +89,7 @@ class IConcatenationLayer(ILayer):
 class IGatherLayer(ILayer):
     _type = LayerType.GATHER
 
-    def _emit(self, t: Translation, x: tk.Tensor, indices: tk.Tensor) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor, indices: tk.Tensor) -> tk.Tensor:
         mode = choose(GatherMode, self.mode)
         if mode is GatherMode.ND and not t.lead:
             return t.op("GatherND", x, t.cast(indices, np.int64), batch_dims=self.num_elementwise_dims or None)
@@ -108,8 +108,8 @@ class ISliceLayer(ILayer):
     _type = LayerType.SLICE
     _most_inputs = 5
 
-    def _emit(self, t: Translation, x: tk.Tensor, *others: Any) -> tk.Tensor:  # type: ignore[override]
-        *given, fill = (*others, *[None] * (4 - len(others)))
+    def _emit(self, t: Translation, x: tk.Tensor, *others: Any) -> tk.Tensor:
+        *given, fill = [*others, None, None, None, None][:4]
         axes = list(map(t.axis, self.axes or range(len(t.shape(x)) - t.lead)))
         if not any(given):
             if not len(axes) == len(self.start) == len(self.shape) == len(self.stride):
@@ -163,7 +163,7 @@ class IResizeLayer(ILayer):
             "ALIGN_CORNERS" if align else "ASYMMETRIC"
         ]
 
-    def _emit(self, t: Translation, x: tk.Tensor, shape: Any = None) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor, shape: Any = None) -> tk.Tensor:
         coordinates = self.coordinate_transformation.name.lower()
         if coordinates == "half_pixel" and self.selector_for_single_pixel is enums.ResizeSelector.UPPER:
             coordinates = "pytorch_half_pixel"

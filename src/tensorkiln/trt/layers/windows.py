@@ -55,7 +55,7 @@ class IConvolutionLayer(_WindowLayer):
     kernel_size = alias("kernel_size_nd")
     dilation = alias("dilation_nd")
 
-    def _emit(self, t: Translation, x: tk.Tensor, kernel: Any = None, bias: Any = None) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor, kernel: Any = None, bias: Any = None) -> tk.Tensor:
         size = list(self.kernel_size_nd)
         if not len(size) == len(self.dilation_nd) == len(self.stride_nd) == len(t.shape(x)) - 2:
             raise tk.ModelError(f"a window of {size} with strides {self.stride_nd} doesn't fit the input {x.shape}.")
@@ -100,7 +100,7 @@ class IPoolingLayer(_WindowLayer):
     type = alias("function")
     window_size = alias("window_size_nd")
 
-    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:
         window: dict[str, Any] = {
             "kernel_shape": list(self.window_size_nd),
             "strides": list(self.stride_nd),
@@ -128,6 +128,6 @@ class IPaddingLayer(ILayer):
     pre_padding = alias("pre_padding_nd")
     post_padding = alias("post_padding_nd")
 
-    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:  # type: ignore[override]
+    def _emit(self, t: Translation, x: tk.Tensor) -> tk.Tensor:
         outer = [0] * (len(t.shape(x)) - len(self.pre_padding_nd))
         return t.op("Pad", x, pads=[*outer, *self.pre_padding_nd, *outer, *self.post_padding_nd])
