@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from tensorkiln.build.quantizing import quantize as quantize
     from tensorkiln.build.shapes import Range as Range
     from tensorkiln.build.verify import verify as verify
+    from tensorkiln.cluster.stage import map_dataset as map_dataset
+    from tensorkiln.cluster.stage import map_on_ray as map_on_ray
+    from tensorkiln.cluster.start import start_ray as start_ray
     from tensorkiln.errors import DeviceError as DeviceError
     from tensorkiln.errors import EngineFileError as EngineFileError
     from tensorkiln.errors import Error as Error
@@ -82,12 +85,15 @@ _MODULES = {
     "image_files": "vision.files",
     "inspect": "runtime.loading",
     "load": "runtime.loading",
+    "map_dataset": "cluster.stage",
+    "map_on_ray": "cluster.stage",
     "plugin": "network.plugins.definition",
     "preprocess": "vision.host",
     "quantize": "build.quantizing",
     "read_caffe_mean": "network.caffe.reading",
     "read_memory": "runtime.raw",
     "resolve_device": "runtime.devices",
+    "start_ray": "cluster.start",
     "verify": "build.verify",
 }
 

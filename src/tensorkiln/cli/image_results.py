@@ -1,4 +1,4 @@
-"""Results of images as JSON Lines or .npz, written as they come."""
+"""Results of images as JSON Lines, Parquet or .npz, written as they come."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.cli import arrays
+from tensorkiln.cli.parquet import ParquetRows
 
 _DEFAULT_K = 5
 
@@ -68,14 +70,18 @@ def open_results(path: Path | None, ranking: Ranking | None) -> Iterator[Callabl
         stream = sys.stdout  # a progress bar swaps it
         yield lambda source, outputs: _write_line(stream, source, outputs, ranking)
         return
-    if path.suffix.lower() not in (".jsonl", ".npz"):
-        raise tk.InputError(f"Expected an output file for images that ends in .jsonl or .npz, but got '{path}'.")
+    if path.suffix.lower() not in (".jsonl", ".parquet", ".npz"):
+        raise tk.InputError(f"Expected an output for images that ends in .jsonl, .parquet or .npz, but got '{path}'.")
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tensorkiln-") as folder:
             draft = Path(folder, "results")
             if path.suffix.lower() == ".jsonl":
                 with draft.open("w", encoding="utf-8") as file:
                     yield lambda source, outputs: _write_line(file, source, outputs, ranking)
+                draft.replace(path)
+            elif path.suffix.lower() == ".parquet":
+                with contextlib.closing(ParquetRows(draft)) as rows:
+                    yield lambda source, outputs: rows.add(_row(source, outputs, ranking))
                 draft.replace(path)
             else:
                 archive = _Archive(draft, ranking)
@@ -94,6 +100,16 @@ def _write_line(file: TextIO, source: Source, outputs: Any, ranking: Ranking | N
         line["transform"] = dataclasses.asdict(outputs.transforms[0])
         line["outputs"] = {name: arrays.json_values(array) for name, array in outputs.items()}
     print(json.dumps(line), file=file)
+
+
+def _row(source: Source, outputs: Any, ranking: Ranking | None) -> dict[str, Any]:
+    # Parquet's text is UTF-8, which a file's name need not be.
+    file = os.fsencode(source.file).decode(errors="backslashreplace")
+    row = {"source/file": file, "source/frame": source.frame or 0}
+    if ranking:
+        return row | ranking.best(outputs)
+    row["source/transform"] = np.array(dataclasses.astuple(outputs.transforms[0]), np.int64)
+    return row | outputs
 
 
 class _Archive:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 from collections import deque
@@ -24,6 +25,13 @@ class ImageFlags:
     softmax: Annotated[bool, typer.Option("--softmax", help="Turn the best classes' scores into shares.")] = False
     batch_size: Annotated[int | None, typer.Option(metavar="N", help="Images in one run. Default: the most.")] = None
     decoder: Annotated[str, typer.Option(metavar="NAME", help="For JPEGs: auto, opencv or nvjpeg.")] = "auto"
+    ray: Annotated[bool, typer.Option("--ray", help="Share the images out among Ray's workers.")] = False
+    ray_address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: start Ray here.")] = None
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="On Ray. Default: one for each GPU.")] = None
+
+    @property
+    def uses_ray(self) -> bool:
+        return bool(self.ray or self.ray_address or self.workers)
 
 
 def is_array_file(argument: str) -> bool:
@@ -44,11 +52,11 @@ def run_on_images(
     if flags.softmax and not ranking:
         raise tk.InputError("--softmax goes with --top-k or --labels.")
     job = _Job([Path(argument).expanduser() for argument in arguments])
-    items: Any = ({**arrays, **dict.fromkeys(engine.images, image)} for image in job.images())
-    results = engine.map(
-        items if job.has_videos else list(items), flags.batch_size, 0.05, "return", "bgr", flags.decoder
-    )
-    with open_results(output, ranking) as write, progress_bars() as progress:
+    with (
+        open_results(output, ranking) as write,
+        _results(engine, job, arrays, flags) as results,
+        progress_bars() as progress,
+    ):
         for done, result in enumerate(results, 1):
             source = job.sources.popleft()
             if isinstance(result, tk.Error):
@@ -59,6 +67,21 @@ def run_on_images(
                 progress("Images", done, max(job.total, done))
     if job.failures:
         raise tk.InputError(f"{job.failures} of {len(job.files)} files failed.")
+
+
+@contextlib.contextmanager
+def _results(engine: tk.Engine, job: _Job, arrays: dict[str, np.ndarray], flags: ImageFlags) -> Iterator[Iterator[Any]]:
+    options: dict[str, Any] = {"batch_size": flags.batch_size, "array_channels": "bgr", "decoder": flags.decoder}
+    # Ray's workers have another working directory.
+    images = (image.absolute() for image in job.images()) if flags.uses_ray else job.images()
+    items = ({**arrays, **dict.fromkeys(engine.images, image)} for image in images)
+    if not flags.uses_ray:
+        yield engine.map(items if job.has_videos else list(items), max_wait=0.05, on_error="return", **options)
+    elif job.has_videos:
+        raise tk.InputError("--ray takes images, but no videos.")
+    else:
+        with tk.start_ray(flags.ray_address, log_to_driver=False):
+            yield tk.map_on_ray(engine, items, workers=flags.workers, **options)
 
 
 class _Job:

@@ -93,12 +93,12 @@ class BuildFlags:
         with progress_bars() as progress:
             return tk.build(self.model(path), arch=arch, progress=progress, **self.options())
 
-    def open(self, path: Path, *, takes_shape: bool = False) -> tk.Engine:
+    def open(self, path: Path, *, takes_shape: bool = False, lazy: bool = False) -> tk.Engine:
         """Load an engine, or build one from a model."""
         if not is_engine(path):
             return self.build(path)
         self.refuse_for_engine(path, *(("device", "shape") if takes_shape else ("device",)))
-        return tk.load(path, device=self.device)
+        return tk.load(path, device=self.device, lazy=lazy)
 
     def refuse_for_engine(self, path: Path, *allowed: str) -> None:
         for field in dataclasses.fields(self):

@@ -16,7 +16,7 @@ from tensorkiln.cli.images import ImageFlags, is_array_file, run_on_images
 from tensorkiln.cli.models import BuildFlags, ModelOrEngine
 
 Output = Annotated[
-    Path | None, typer.Option("--output", "-o", metavar="FILE", help="A .npz, .npy or, for images, .jsonl file.")
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help=".npz, .npy or, for images, .jsonl or .parquet.")
 ]
 
 _SHOWN_VALUES = 6
@@ -34,7 +34,7 @@ def run(
     """Run an engine or a model on arrays from files, or on images and videos."""
     given = arrays.read_arrays(list(filter(is_array_file, inputs or ())))
     others = [argument for argument in inputs or () if not is_array_file(argument)]
-    with flags.open(model) as engine:
+    with flags.open(model, lazy=image_flags.uses_ray) as engine:
         if engine.images and others:
             run_on_images(engine, others, given, output, image_flags)
             return

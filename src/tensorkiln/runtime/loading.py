@@ -9,10 +9,13 @@ from tensorkiln.plan.engine_file import EngineSource, read_engine
 from tensorkiln.runtime.engine import Engine
 
 
-def load(source: EngineSource, device: str | None = None) -> Engine:
-    """The engine in a file, or in bytes. It goes on the kind of device that it was built for."""
+def load(source: EngineSource, device: str | None = None, *, lazy: bool = False) -> Engine:
+    """The engine in a file, or in bytes. It goes on the kind of device that it was built for.
+
+    A `lazy` engine without a `device` looks for one only if it is run, so it may be for another machine's GPU.
+    """
     plan, metadata = read_engine(source)
-    return Engine(plan, device_kind(plan) if device is None else device, metadata)
+    return Engine(plan, device_kind(plan) if device is None and not lazy else device, metadata)
 
 
 def inspect(source: EngineSource) -> dict[str, Any]:
@@ -22,5 +25,4 @@ def inspect(source: EngineSource) -> dict[str, Any]:
 
 def load_unbound(source: EngineSource) -> Engine:
     """Like `load`, but the engine looks for its device only if it is run. It may be for another GPU."""
-    plan, metadata = read_engine(source)
-    return Engine(plan, None, metadata)
+    return load(source, lazy=True)
