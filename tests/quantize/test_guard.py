@@ -123,5 +123,6 @@ def test_a_layer_pinned_to_8_bits_is_not_moved():
 
 
 def test_the_guard_makes_the_same_choice_on_our_own_kernels(device):
-    calibration = tk.Calibration(X[:20], batch_size=16, device=device)
-    assert tk.quantize(detector("MatMul(both, eye)"), calibration).quantization["moved"] == ["head"]
+    model = detector("MatMul(both, eye)")
+    here, there = (tk.quantize(model, tk.Calibration(X[:20], device=d)).quantization["moved"] for d in ("cpu", device))
+    assert here == there and there[0] == "head"

@@ -113,6 +113,12 @@ def test_bias_correction_removes_the_mean_error_of_rounded_weights(layer, shape,
     assert mean_error(unguarded(x)) < mean_error(unguarded(ranges={"x": (0, 15)})) / 5
 
 
+def test_no_levels_are_spent_far_below_a_silus_knee():
+    graph = "g (float[N,3,8,8] x) => (float[N,2,8,8] y) { c = Conv(x, w, b)\n s = Sigmoid(c)\n y = Mul(c, s) }"
+    model = make_model(graph, w=weights(2, 3, 1, 1), b=np.float32([0, -500]))
+    assert error_of(tk.quantize(model, unguarded(X), device="cpu"), model, FRESH) < 0.06
+
+
 def test_a_dead_channel_keeps_its_bias_on_the_cpu():
     graph = "g (float[N,3,8,8] x) => (float[N,2,8,8] y) { c = Conv(x, w, b)\n y = Neg(c) }"
     model = make_model(graph, w=weights(2, 3, 1, 1) * np.float32([1, 1e-12]).reshape(2, 1, 1, 1), b=np.float32([0, 2]))

@@ -44,6 +44,12 @@ def test_int4_weights_in_blocks(device):
     assert_matches(model, {"x": random_array(3, 64)}, device, 1e-5)
 
 
+def test_the_cpu_sums_large_products_exactly():
+    graph = "g (uint8[4,64] a) => (int32[4,16] y) { y = MatMulInteger(a, b) }"
+    engine = tk.build(make_model(graph, b=np.full((64, 16), -128, np.int8)), device="cpu")
+    assert (engine.run(np.full((4, 64), 255, np.uint8))["y"] == -64 * 255 * 128).all()
+
+
 def test_mnist_keeps_its_accuracy(data):
     with np.load(data / "images" / "mnist_test.npz") as digits:
         images, labels = (digits["images"][:1200, None] / 255).astype(np.float32), digits["labels"][:1200]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -13,7 +14,7 @@ from tensorkiln.network import graphs, onnx_file
 from tensorkiln.network.builder import not_found
 from tensorkiln.quantize.cache_file import Origin, read_cache, write_cache
 from tensorkiln.quantize.calibration import Calibration, Span
-from tensorkiln.quantize.editing import constant, is_op, name_of, operand
+from tensorkiln.quantize.editing import constant, is_op, name_of, only_reader, operand
 from tensorkiln.quantize.histogram import Histogram
 from tensorkiln.quantize.methods import choose_span, relative_loss
 from tensorkiln.quantize.placement import moved_inputs
@@ -26,6 +27,8 @@ Observe = Callable[[Collection[str], bool], tuple[dict[str, Histogram], dict[str
 # A cached range that loses this much of a tensor, and far more than a measured one, was made for other data.
 _STALE_LOSS = 0.25
 _STALE_FACTOR = 4
+# By the operators that read a tensor: the value below which their result is constant, or within 0.003 of it.
+_FLOORS: dict[tuple[str, ...], float] = {("Mul", "Sigmoid"): -8, ("Gelu",): -4, ("HardSwish",): -3, ("Relu",): 0}
 
 
 class Ranges:
@@ -54,7 +57,7 @@ class Ranges:
             histograms, means = observe(missing, self._method != "minmax" or self._foreign is not None)
             self.found.means = {name: values.tolist() for name, values in means.items()}
             self._measure(histograms)
-        return self.found.spans | given
+        return {name: _above_floor(self._values.get(name), span) for name, span in self.found.spans.items()} | given
 
     def save(self) -> None:
         if self._path and self._has_samples and self._foreign is None:
@@ -114,6 +117,16 @@ class Ranges:
     def _narrowed(self, name: str, span: Span) -> Span:
         """TensorRT's ranges are symmetric, which wastes half of the levels after a ReLU."""
         return (0.0, span[1]) if _is_never_negative(self._values.get(name)) else span
+
+
+def _above_floor(value: ir.Value | None, span: Span) -> Span:
+    """No levels are spent on values that the activation which follows can't tell apart."""
+    if value is None or value.is_graph_output():
+        return span
+    readers = sorted(value.consumers(), key=lambda node: node.op_type)
+    floor = _FLOORS.get(tuple(node.op_type for node in readers), -math.inf)
+    is_gate = len(readers) != 2 or only_reader(readers[1].outputs[0]) is readers[0]
+    return (max(span[0], floor), span[1]) if is_gate and span[1] > floor else span
 
 
 def _is_never_negative(value: ir.Value | None) -> bool:

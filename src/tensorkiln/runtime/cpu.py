@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,8 @@ _LOSSY_OPTIMIZERS = ["WeightBiasQuantization"]
 def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.ndarray], optimize: bool = True) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    # Without VNNI, sums of uint8 by int8 products would saturate in 16 bits.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if any(mark in model for mark in (b"uantizeLinear", b"QLinear", b"Integer")) and _products_saturate():
+        options.add_session_config_entry("session.x64quantprecision", "1")  # exact, at half the speed
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if locations:
@@ -39,6 +40,18 @@ def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.nd
         raise ModelError(f"ONNX Runtime, which runs the 'cpu' device, refused the model: {error}") from error
     session.disable_fallback()
     return session
+
+
+@functools.cache
+def _products_saturate() -> bool:
+    """On x86 without VNNI, ONNX Runtime adds pairs of uint8 by int8 products in 16 bits."""
+    import onnx.parser
+
+    text = '<ir_version: 7, opset_import: ["": 13]> g (uint8[4,64] a, int8[64,16] b) => (int32[4,16] y) '
+    model = onnx.parser.parse_model(text + "{ y = MatMulInteger(a, b) }").SerializeToString()
+    feed = {"a": np.full((4, 64), 255, np.uint8), "b": np.full((64, 16), 127, np.int8)}
+    (sums,) = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, feed)
+    return bool((sums != 64 * 255 * 127).any())
 
 
 class CpuBackend(HostBackend):
