@@ -12,6 +12,8 @@ from tests.support import relative_error
 SLOW_ON_THE_EMULATOR = {"ppocr_en_rec", "silero_vad"}
 # One rounding that falls the other way moves a quantized value by a whole step.
 QUANTIZED = {"cifar_tinynet_qdq": 0.1}
+# Its softmax magnifies the rounding wherever two characters are about as likely.
+SENSITIVE_IN_FP16 = {"ppocr_en_rec": 3e-2}
 # ONNX Runtime's sigmoid is off by up to this, which is much for an output that is near 0 everywhere.
 REFERENCE_NOISE = 2e-7
 
@@ -65,7 +67,8 @@ def test_matches_onnx_runtime_and_gives_the_right_answer(name, precision, device
     for key, (actual, expected) in pairs.items():
         actual, expected = np.concatenate(actual), np.concatenate(expected)
         if actual.dtype.kind == "f":
-            tolerance = 1e-2 if precision == "fp16" else 1e-3 if actual.dtype == np.float16 else 1e-4
+            exact = 1e-3 if actual.dtype == np.float16 else 1e-4
+            tolerance = SENSITIVE_IN_FP16.get(name, 1e-2) if precision == "fp16" else exact
             is_noise = np.abs(actual - expected).max() <= REFERENCE_NOISE
             assert relative_error(actual, expected) <= QUANTIZED.get(name, tolerance) or is_noise, key
         else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tensorkiln.compiler import precision
 from tensorkiln.compiler.graph import dtypes, indexing, maths, ops
-from tensorkiln.compiler.graph.primitives import Concat, Constant, Elementwise, Gather, Require, View
+from tensorkiln.compiler.graph.primitives import Concat, Constant, Elementwise, Gather, Reduce, Require, View
 from tensorkiln.compiler.graph.tensor import Graph, Tensor
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.passes import positions
@@ -53,12 +53,19 @@ def share_repeats(graph: Graph, options: Options) -> Graph:
 
 
 def relax_divisions(graph: Graph, options: Options) -> Graph:
-    """A correctly rounded quotient costs several times more, and matters only before a step function."""
+    """A correctly rounded quotient costs several times more, and is needed only before a step function.
+
+    And for a mean, once a row: a constant row less its mean must be 0, or a norm magnifies what is left.
+    """
     exact = precision.exact_tensors(graph)
 
     def rule(tensor: Tensor, original: Tensor) -> Tensor | None:
         if tensor.op == Elementwise("div") and dtypes.is_float(tensor.dtype) and original not in exact:
-            return replace(tensor, op=Elementwise("fast_div"))
+            dividend = indexing.through_views(tensor.inputs[0], indexing.axes(tensor.inputs[0].shape))[0]
+            while dividend.op == Elementwise("cast"):
+                dividend = dividend.inputs[0]
+            if not isinstance(dividend.op, Reduce) or dividend.op.window:
+                return replace(tensor, op=Elementwise("fast_div"))
         return None
 
     return graph.rewritten(rule)
