@@ -117,6 +117,10 @@ class _Package(ModuleType):
         if not (name in _MODULES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Ray and Dask pickle the modules that a function uses, and know only plain ones.
+        return importlib.import_module, (__name__,)
+
     def __dir__(self) -> list[str]:
         return [*__all__, "__version__"]
 
