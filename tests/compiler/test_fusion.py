@@ -39,6 +39,16 @@ def test_concat_costs_no_kernel(device):
     assert check(model, X, device) == ["pointwise", "conv", "conv", "conv", "conv"]
 
 
+def test_an_upsampled_part_is_read_in_place(device):
+    model = after_conv(
+        "a = Conv(c, u) s = Conv<strides=[2,2]>(c, u) r = Resize(s, , twice) j = Concat<axis=1>(r, a) y = Conv(j, t)",
+        u=random_array(32, 16, 1, 1) / 4,
+        t=random_array(8, 64, 1, 1) / 8,
+        twice=np.float32([1, 1, 2, 2]),
+    )
+    assert check(model, X, device) == ["pointwise", "conv", "conv", "conv", "conv"]
+
+
 def test_a_shared_conv_keeps_its_own_weights(device):
     model = after_conv("y = Mul(c, s) z = Relu(c)", "y, z", s=random_array(16, 1, 1))
     assert check(model, X, device) == ["pointwise", "conv"]

@@ -127,4 +127,4 @@ def test_each_product_fetches_the_next_ones_weights():
         strict=True,
     )
     assert ahead == own[1:] + own[:1]
-    assert [step.arguments[-1] for step in launches] == [2048 * 2048 * 2] * 3
+    assert [step.arguments[-2] for step in launches] == [2048 * 2048 * 2] * 3

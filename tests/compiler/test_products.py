@@ -49,6 +49,7 @@ def test_other_precisions(precision, device):
     "tiling",
     [
         Tiling(64, 32, 32, 4, 3),
+        Tiling(16, 16, 512, 4, 2, lasting=1),
         Tiling(16, 16, 64, 4, 3, early_loads=True),
         Tiling(64, 16, 32, 4, 3, splits=3),
         Tiling(32, 32, 16, 4, 3, splits=2, early_loads=True),

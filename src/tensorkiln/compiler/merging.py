@@ -43,8 +43,8 @@ class WithPrologue(Product):
 
     def tactics(self) -> list[Tiling]:
         """Each tile across the columns computes the operand again, so the widest come first."""
-        tactics = sorted(super().tactics(), key=lambda tiling: -tiling.n)
-        return tactics if self.options.effort > 2 else tactics[: 4 * self.options.effort + 1]
+        tactics = sorted((tiling for tiling in super().tactics() if not tiling.lasting), key=lambda tiling: -tiling.n)
+        return tactics[: 1 + len(tactics) // 2]
 
 
 def find_merges(steps: Sequence[Any], drafts: Mapping[Template[Any], Draft]) -> list[Template[Any]]:
@@ -108,7 +108,9 @@ def _is_safe(merge: Template[Any]) -> bool:
 def _chains(before: Any, middle: Product, after: Any, readers: Mapping[Buffer, int]) -> Iterator[Chain]:
     batch, m, n = middle.group.domain
     lefts = middle.group.root.inputs[:-1]
-    is_held = all(isinstance(left.shape[2], int) and left.shape[2] <= WIDEST_HELD for left in lefts)
+    # Deeper ones leave room for one program on a multiprocessor, and seldom win.
+    deepest = WIDEST_HELD if middle.options.effort > 2 else WIDEST_HELD // 2
+    is_held = all(isinstance(left.shape[2], int) and left.shape[2] <= deepest for left in lefts)
     is_long = sizes.typical(m) >= _LEAST_CHAINED_ROWS * middle.options.target.multiprocessors
     if batch != 1 or not isinstance(n, int) or not is_held or not is_long or middle.right.dtype.itemsize > 2:
         return

@@ -57,15 +57,15 @@ class Chunks:
 
 
 _TACTICS = (
-    Chunks(128, 64, 8, 3, 128),
     Chunks(128, 32, 8, 3, 128),
     Chunks(128, 64, 4, 2),
-    Chunks(64, 64, 4, 2),
-    Chunks(64, 64, 4, 3),
     Chunks(128, 64, 8, 3),
+    Chunks(64, 64, 4, 3),
     Chunks(64, 32, 4, 3, 168),
-    Chunks(128, 64, 8, 2),
     Chunks(128, 32, 8, 4),
+    Chunks(128, 64, 8, 3, 128),
+    Chunks(64, 64, 4, 2),
+    Chunks(128, 64, 8, 2),
     Chunks(64, 32, 4, 3),
 )
 
@@ -87,7 +87,7 @@ class Chain(Template[Chunks]):
             for tactic in _TACTICS
             if tactic.rows * (widest + tactic.chunk) / (32 * tactic.warps) <= 0.65 * (tactic.most_registers or 255)
         ]
-        return list(dict.fromkeys(tactics))[: 3 * self.options.effort + 1]
+        return list(dict.fromkeys(tactics))[: (3, 3, 6, 10)[self.options.effort]]
 
     def draft(self, tactic: Chunks) -> Draft:
         values = self.start()

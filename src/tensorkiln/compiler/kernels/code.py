@@ -47,7 +47,7 @@ class Draft:
     grid: tuple[Size, Size, Size]
     warps: int
     stages: int
-    prefetch_slots: tuple[int, int] | None = None  # the arguments that name weights to fetch into L2, and their bytes
+    prefetches: bool = False  # its last arguments name weights to fetch into L2, their bytes, and each program's share
     most_registers: int | None = None  # for a thread, so that more programs fit on a multiprocessor
     compiled: Kernel | None = None  # if `source` is not Triton's to compile
 
@@ -125,18 +125,17 @@ class Code:
         return Value(name, 0 if buffer.space == "weight" else _AFTER_WAIT)
 
     def prefetch_for_next(self, weights: Region) -> None:
-        """Take two more arguments, to start fetching a later kernel's weights. Until those are known, it gets none."""
+        """Take more arguments, to start fetching a later kernel's weights. Until those are known, it gets none."""
         if self._is_hopper_or_later and weights.buffer.space == "weight":
             self._prefetched = weights.buffer
-            self._blocks[0].lines.insert(0, "maths.prefetch(ahead, ahead_bytes)")
+            self._blocks[0].lines.insert(0, "maths.prefetch(ahead, ahead_bytes, share)")
 
     def symbol(self, size: Size) -> Value:
         return Value(self._symbols.setdefault(size, f"size{len(self._symbols)}"))
 
     def finish(self, name: str, grid: Sequence[Size], warps: int, stages: int = 1, preamble: str = "") -> Draft:
         names = [*(pointer for pointer, _ in self._pointers.values()), *self._symbols.values()]
-        slots = (len(names), len(names) + 1) if self._prefetched else None
-        names += ["ahead", "ahead_bytes"] if self._prefetched else []
+        names += ["ahead", "ahead_bytes", "share"] if self._prefetched else []
         body = "".join(f"    {line}\n" for block in self._blocks for line in block.lines)
         source = f"{_IMPORTS}{preamble}\n\n@triton.jit\ndef {name}({', '.join(names)}):\n{body or '    pass'}"
         pointers = [
@@ -148,9 +147,11 @@ class Code:
         x, y, z = (*grid, 1, 1)[:3]
         arguments: list[Pointer | Size] = [*pointers, *self._symbols]
         if self._prefetched:
-            parameters += ["*u8", "i32"]
-            arguments += [Pointer(self._prefetched, "read"), 0]
-        return Draft(name, source, tuple(parameters), tuple(arguments), (x, y, z), warps, stages, slots)
+            parameters += ["*u8", "i32", "i32"]
+            arguments += [Pointer(self._prefetched, "read"), 0, 0]
+        return Draft(
+            name, source, tuple(parameters), tuple(arguments), (x, y, z), warps, stages, bool(self._prefetched)
+        )
 
 
 def is_wide(size: Size) -> bool:

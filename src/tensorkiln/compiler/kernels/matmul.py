@@ -12,6 +12,7 @@ from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
 from tensorkiln.compiler.kernels.matmul_tactics import Problem, Tiling
 from tensorkiln.compiler.kernels.product_tile import ProductTile, locate, tap_period
 from tensorkiln.compiler.kernels.template import Template
+from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
@@ -46,31 +47,52 @@ class Product(Template[Tiling]):
 
     def draft(self, tactic: Tiling) -> Draft:
         values = self.start()
-        code, indices, (batches, m, n) = values.code, values.indices, self.group.domain
-        # Neighbouring programs share their rows, which so come from memory once.
-        counts = (batches, sizes.ceil_div(m, tactic.m), sizes.ceil_div(n, tactic.n))
-        count = sizes.product(counts)
-        number, part = indices.program(count), indices.program(tactic.splits, axis=1)
-        batch, down, across = indexing.unflatten(number, counts)
-        rows, columns = indices.tile("m", m, down, tactic.m, ROWS), indices.tile("n", n, across, tactic.n, COLUMNS)
-        tile = ProductTile(values, batch, rows, columns, (tactic.m, tactic.n))
+        code, indices, counts = values.code, values.indices, self._counts(tactic)
         code.prefetch_for_next(self.right)
+        if tactic.lasting:
+            _, downs, across = counts
+            teams = max(tactic.lasting * self.options.target.multiprocessors // sizes.highest(across), 1)
+            programs = sizes.minimum(downs, teams) * across
+            number = indices.program(programs)
+            start, end = indices.render(number // across), indices.render(downs)
+            with code.block(f"for down in tl.range({start}, {end}, {teams}, num_stages={tactic.stages}):"):
+                self._write_tile(
+                    values, tactic, indices.variable("down", downs, code.here("down")) * across + number % across
+                )
+        else:
+            programs = sizes.product(counts)
+            self._write_tile(values, tactic, indices.program(programs))
+        return code.finish(self.op.kind, [programs, tactic.splits], tactic.warps, tactic.stages)
+
+    def _counts(self, tactic: Tiling) -> tuple[Size, Size, Size]:
+        """Of tiles. Neighbours share their rows, which so come from memory once."""
+        batches, m, n = self.group.domain
+        return batches, sizes.ceil_div(m, tactic.m), sizes.ceil_div(n, tactic.n)
+
+    def _write_tile(self, values: Values, tactic: Tiling, number: Size) -> None:
+        indices, (_, m, n) = values.indices, self.group.domain
+        batch, down, across = indexing.unflatten(number, self._counts(tactic))
+        rows, columns = indices.tile("m", m, down, tactic.m, ROWS), indices.tile("n", n, across, tactic.n, COLUMNS)
+        tile, part = (
+            ProductTile(values, batch, rows, columns, (tactic.m, tactic.n)),
+            indices.program(tactic.splits, axis=1),
+        )
         tile.multiply(tactic.k, part, tactic.splits)
         if not tactic.early_loads:
-            code.stop_hoisting()
+            values.code.stop_hoisting()
         if tactic.splits == 1:
             values.store(self.group.stores)
         else:
-            self._finish_last_part(tile, tactic, number, count, part)
-        return code.finish(self.op.kind, [count, tactic.splits], tactic.warps, tactic.stages)
+            self._finish_last_part(tile, tactic, number, part)
 
-    def _finish_last_part(self, tile: ProductTile, tactic: Tiling, number: Size, count: Size, part: Size) -> None:
+    def _finish_last_part(self, tile: ProductTile, tactic: Tiling, number: Size, part: Size) -> None:
         """The last program to arrive adds all parts in a fixed order, so every run gives the same bits."""
         values, root = tile.values, self.group.root
         code, indices = values.code, values.indices
         parts = self.storage.allocate((tactic.splits, *root.shape), dtypes.computed_as(root.dtype))
         indices.store(parts, (part, *values.position), tile.total)
-        arrived = f"{code.pointer(self.storage.counters(count), dtypes.INT32, 'update')} + {indices.render(number)}"
+        counters = self.storage.counters(sizes.product(self._counts(tactic)))
+        arrived = f"{code.pointer(counters, dtypes.INT32, 'update')} + {indices.render(number)}"
         code.line("tl.debug_barrier()")
         with code.block(f'if tl.atomic_add({arrived}, 1, sem="acq_rel") == {tactic.splits - 1}:'):
             if not tactic.early_loads:

@@ -12,7 +12,8 @@ from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Target
 from tensorkiln.plan.sizes import Size
 
-_TIMED = (4, 6, 20, 80)  # by effort. Without timing, the spare ones stand in for those that turn out not to fit.
+_TIMED = (4, 4, 8, 40)  # by effort. Without timing, the spare ones stand in for those that turn out not to fit.
+_REGISTERS = 1 << 16  # of a multiprocessor
 _SPLITS = (1, 2, 3, 4, 6, 8, 9)
 # (m, n, bytes of depth, warps, stages). Deep pipelines on small tiles hide latency where the GPU is not full.
 _LARGE_TILES = (
@@ -26,6 +27,7 @@ _SMALL_TILES = (
     (64, 16, 256, 4, 5), (32, 32, 256, 4, 5), (16, 32, 256, 4, 5), (32, 64, 256, 4, 4),
     (64, 128, 128, 4, 5), (128, 64, 128, 4, 5), (16, 16, 512, 2, 4),
 )  # fmt: skip
+_LASTING_TILES = ((64, 4, 3), (128, 4, 2), (128, 8, 3), (64, 4, 2))  # (m, warps, stages)
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,11 @@ class Tiling:
     stages: int
     splits: int = 1  # programs that share one tile's depth
     early_loads: bool = False  # load the epilogue's operands before the main loop
+    lasting: int = 0  # programs on each multiprocessor, which hold their weights and take one tile after another
 
     def __str__(self) -> str:
         extras = f" splits={self.splits}" * (self.splits > 1) + " early" * self.early_loads
+        extras += f" lasting={self.lasting}" * (self.lasting > 0)
         return f"{self.m}x{self.n}x{self.k} warps={self.warps} stages={self.stages}{extras}"
 
 
@@ -63,7 +67,24 @@ def candidates(problem: Problem, options: Options) -> list[Tiling]:
     if options.target.emulated:
         return [_emulated(problem)]
     fitting = {tiling: None for tiling in _tilings(problem, options.target) if _fits(tiling, problem, options)}
-    return sorted(fitting, key=lambda tiling: _cycles(tiling, problem, options.target))[: _TIMED[options.effort]]
+    ranked = sorted(fitting, key=lambda tiling: _cycles(tiling, problem, options.target))[: _TIMED[options.effort]]
+    return ranked + _lasting(problem, options)
+
+
+def _lasting(problem: Problem, options: Options) -> list[Tiling]:
+    """For many shallow tiles, where starting a program and waiting for its first loads is much of the time."""
+    target, depth = options.target, problem.depth
+    if problem.batch != 1 or problem.triple or len(problem.depths) > 1 or not isinstance(problem.n, int):
+        return []
+    k, n = max(power_of_two(sizes.highest(depth)), 32 // problem.itemsize), min(max(power_of_two(problem.n), 16), 128)
+    tilings = []
+    for m, warps, stages in _LASTING_TILES if k * problem.itemsize <= 512 else ():
+        # The epilogue's loads are pipelined too, and its exchange between warps needs room of its own.
+        shared = (m * stages + n) * k * problem.itemsize + m * n * problem.stored_bytes * stages + 1024
+        together = min(target.shared_bytes // shared, _REGISTERS // (m * n * 3 // 2 + warps * 32 * 60))
+        if together and sizes.typical(problem.m * problem.n) >= 4 * together * target.multiprocessors * m * n:
+            tilings.append(Tiling(m, n, k, warps, stages, lasting=together))
+    return tilings[: options.effort + 1]
 
 
 def _emulated(problem: Problem) -> Tiling:
@@ -115,13 +136,29 @@ def _fits(tiling: Tiling, problem: Problem, options: Options) -> bool:
 
 
 def _cycles(tiling: Tiling, problem: Problem, target: Target) -> float:
+    """The constants are fitted to an H200's times for the layers of the benchmark's models."""
     batch, m, n, depth = (max(1, sizes.typical(size)) for size in (problem.batch, problem.m, problem.n, problem.depth))
     programs = batch * math.ceil(m / tiling.m) * math.ceil(n / tiling.n) * tiling.splits
-    steps = math.ceil(depth / tiling.k) / tiling.splits
-    step_bytes = (tiling.m + tiling.n) * tiling.k * problem.itemsize
-    # A multiprocessor does about 4,096 FP16 multiplications a cycle, and gets about 40 bytes from L2.
-    multiplying = tiling.m * tiling.n * tiling.k * problem.itemsize / 8192 * (1 if tiling.m >= 64 else 2)
-    step = max(multiplying * (3 if problem.triple else 1), step_bytes / 40, 700 / max(tiling.stages - 1, 1))
-    storing = tiling.m * tiling.n * problem.stored_bytes / 20
-    joining = 1500 + tiling.splits * tiling.m * tiling.n * 4 / 40 if tiling.splits > 1 else 0
-    return math.ceil(programs / target.multiprocessors) * (steps * step + storing + 200) + joining
+    share = math.ceil(programs / target.multiprocessors)
+    steps, area = math.ceil(depth / tiling.k) / tiling.splits, tiling.m * tiling.n
+    multiplying = (
+        area * tiling.k * problem.itemsize / 4000 * (1 if tiling.m >= 64 else 4) * (3 if problem.triple else 1)
+    )
+    step = max(multiplying, _step_bytes(tiling, problem) / 57)
+    storing = area * problem.stored_bytes / 8.4
+    # Programs on one multiprocessor hide each other's waits.
+    alone = steps * (max(step, 370 / max(tiling.stages - 1, 1)) + 40) + storing + area / tiling.warps / 4
+    joining = 1750 + tiling.splits * area / 8 if tiling.splits > 1 else 0
+    return (
+        max(share * (steps * step + storing), math.ceil(share / _together(tiling, problem, target)) * alone) + joining
+    )
+
+
+def _step_bytes(tiling: Tiling, problem: Problem) -> int:
+    return (tiling.m + tiling.n) * tiling.k * problem.itemsize
+
+
+def _together(tiling: Tiling, problem: Problem, target: Target) -> int:
+    """About how many programs fit on a multiprocessor."""
+    by_memory = target.shared_bytes // (_step_bytes(tiling, problem) * tiling.stages + 1024)
+    return max(1, min(by_memory, _REGISTERS // (tiling.m * tiling.n + tiling.warps * 32 * 60)))

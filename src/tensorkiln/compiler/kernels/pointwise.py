@@ -33,7 +33,7 @@ class Tile:
 
 _LARGE_TILES = (Tile(1024, 4), Tile(512, 4), Tile(2048, 4), Tile(2048, 8))
 _SMALL_TILES = (Tile(256, 4), Tile(128, 4), Tile(512, 4), Tile(256, 1))
-_PATCHES = ((2, 4), (1, 7), (2, 2), (1, 5), (1, 4), (2, 7), (1, 3), (1, 2))
+_PATCHES = ((2, 4), (2, 7), (1, 7), (2, 5), (2, 2), (1, 5), (1, 4), (1, 3), (1, 2))
 
 
 class Pointwise(Template[Tile]):
@@ -45,14 +45,15 @@ class Pointwise(Template[Tile]):
         share = sizes.typical(total) // target.multiprocessors
         flat = _LARGE_TILES if share > 512 else _SMALL_TILES
         special = [*self._patch_tiles(share), *self._transposing_tiles(4096 if share > 4096 else 1024)]
-        return [*special, *flat[: self.options.effort + 1]]
+        return [*special, *flat[: 1 if special and self.options.effort < 3 else self.options.effort + 1]]
 
     def _patch_tiles(self, share: int) -> list[Tile]:
         if not isinstance(self.group.root.op, Reduce) or len(self.group.order) < 3:
             return []
         height, width = (sizes.known_factor(self.group.domain[axis]) for axis in self.group.order[-3:-1])
         patches = [(h, w) for h, w in _PATCHES if height % h == 0 and width % w == 0 and share >= 512 * h * w]
-        return [Tile(rows, 4, patch=patch) for patch in patches[: self.options.effort + 1] for rows in (512, 1024)]
+        # Four channels a thread leave registers for the patch. Two can be faster still for large windows.
+        return [Tile(rows, 4, patch=patch) for patch in patches[: max(self.options.effort, 1)] for rows in (512, 256)]
 
     def _transposing_tiles(self, elements: int) -> list[Tile]:
         """Tiles that are contiguous both ways, if some access runs along another axis than the innermost."""

@@ -8,9 +8,10 @@ import numpy as np
 
 from tensorkiln.compiler import precision, ranges
 from tensorkiln.compiler.graph import indexing, ops
-from tensorkiln.compiler.graph.primitives import Conv, Elementwise, MatMul
+from tensorkiln.compiler.graph.primitives import Concat, Conv, Elementwise, MatMul, View
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, origins_of, scope
 from tensorkiln.compiler.options import Options
+from tensorkiln.plan import sizes
 
 _MERGED_CHANNELS = 32  # no step of the kernel's loop may straddle two inputs
 
@@ -119,6 +120,22 @@ def merge_summed_convs(graph: Graph, options: Options) -> Graph:
             return result + sum(biases[1:], biases[0]) if biases else result
 
     return graph.rewritten(lambda tensor, original: readers.note(merge(tensor) or tensor, original))
+
+
+def read_parts_in_place(graph: Graph, options: Options) -> Graph:
+    """A 1x1 conv reads a concat's parts where they are, if one would need a copy, as an upsampling does."""
+
+    def rule(tensor: Tensor, _: Tensor) -> Tensor | None:
+        if not isinstance(tensor.op, Conv) or len(tensor.inputs) != 2 or tensor.inputs[0].op != Concat(1):
+            return None
+        joined, weights = tensor.inputs
+        is_enlarged = any(
+            isinstance(x.op, View) and sizes.typical(x.size) > sizes.typical(x.inputs[0].size) for x in joined.inputs
+        )
+        parted = Tensor(tensor.op, (*joined.inputs, weights), tensor.shape, tensor.dtype, origins_of([joined, tensor]))
+        return parted if is_enlarged and len(joined.inputs) == 2 and _is_pointwise(parted, tensor) else None
+
+    return graph.rewritten(rule)
 
 
 def _is_pointwise(conv: Tensor, total: Tensor) -> bool:

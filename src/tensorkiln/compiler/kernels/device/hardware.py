@@ -12,11 +12,9 @@ def wait_for_producers():
 
 
 @triton.jit
-def prefetch(start, nbytes):
-    """The programs of a launch share out fetching `nbytes` into L2. None waits for it."""
-    programs = tl.num_programs(0) * tl.num_programs(1)
-    share = (nbytes // programs // 1024 + 1) * 1024
-    offset = tl.minimum(tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), nbytes // share + 1) * share
+def prefetch(start, nbytes, share):
+    """Each program starts fetching its share of `nbytes` into L2, and does not wait for it."""
+    offset = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * share
     tl.inline_asm_elementwise(
         """{
         .reg .pred chosen;
@@ -26,7 +24,7 @@ def prefetch(start, nbytes):
         @chosen cp.async.bulk.prefetch.L2.global [$1], $2;
         }""",
         "=r,l,r",
-        [(start + offset).to(tl.int64), tl.minimum(share, nbytes - offset)],
+        [(start + offset).to(tl.int64), tl.minimum(share, nbytes - offset).to(tl.int32)],
         tl.int32,
         is_pure=False,
         pack=1,

@@ -41,7 +41,7 @@ def wait_for_producers() -> None:
     pass
 
 
-def prefetch(start: tl.tensor, nbytes: tl.tensor) -> None:
+def prefetch(start: tl.tensor, nbytes: tl.tensor, share: tl.tensor) -> None:
     pass
 
 
