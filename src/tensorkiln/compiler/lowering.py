@@ -33,8 +33,8 @@ class Lowering:
     options: Options
 
     def lower(self, graph: Graph, inputs: Sequence[Region], outputs: Sequence[Region]) -> Steps:
-        types = ([region.dtype for region in regions] for regions in (inputs, outputs))
-        graph, layouts = assign_layouts(optimize(graph, self.options), *types, self.options)  # type: ignore[call-arg]
+        input_types, output_types = ([region.dtype for region in regions] for regions in (inputs, outputs))
+        graph, layouts = assign_layouts(optimize(graph, self.options), input_types, output_types, self.options)
         self.storage.regions.update(zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True))
         fusion = fuse(graph, layouts)
         assign_storage(fusion, layouts, self.storage)

@@ -15,6 +15,7 @@ from tensorkiln.plan.sizes import Shape, Size
 
 # Beyond this many elements, a result that outgrows its operands is cheaper to compute in a kernel than to store.
 FOLDED_ELEMENTS = 1 << 16
+LARGEST_GROWN = 1 << 28  # however many steps it takes to get there
 
 
 def placeholder(shape: Sequence[Size], dtype: Any) -> Tensor:
@@ -55,7 +56,8 @@ def static(shape: Sequence[Size]) -> tuple[int, ...] | None:
 def foldable(operands: Sequence[Tensor], shape: Shape) -> bool:
     if static(shape) is None or not all(isinstance(operand.op, Constant) for operand in operands):
         return False
-    return sizes.highest(sizes.product(shape)) <= FOLDED_ELEMENTS + 16 * sum(sizes.highest(x.size) for x in operands)
+    count, given = sizes.highest(sizes.product(shape)), [sizes.highest(x.size) for x in operands]
+    return count <= min(FOLDED_ELEMENTS + 16 * sum(given), max([LARGEST_GROWN, *given]))
 
 
 def on_grid(expressions: Sequence[Size], shape: Shape) -> list[np.ndarray] | None:

@@ -56,7 +56,7 @@ def product(like: Tensor, x: Tensor, weights: Tensor) -> Tensor:
 def integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor | None:
     """(a - a_zero) @ (b - b_zero) in int32, if that is work for tensor cores."""
     (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(b, b_zero)
-    like = ops.matmul(*(ops.placeholder(x.shape, dtypes.FLOAT32) for x in (a, b)))
+    like = ops.matmul(ops.placeholder(a.shape, dtypes.FLOAT32), ops.placeholder(b.shape, dtypes.FLOAT32))
     if not isinstance(like.op, MatMul):
         return None
     a, b = (views.assume_shape(ops.with_rank(x, like.rank), y.shape) for x, y in zip((a, b), like.inputs, strict=True))

@@ -187,7 +187,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     values = [value for part in parts if (value := host_value(constants.computed(part))) is not None]
-    if len(values) == len(parts):
+    if len(values) == len(parts) and sum(value.size for value in values) <= constants.LARGEST_GROWN:
         widest = max((value.dtype for value in values), key=lambda dtype: (dtype.hasobject, dtype.itemsize))
         return constant(np.concatenate([value.astype(widest, copy=False) for value in values], axis), first.dtype)
     return Tensor(Concat(axis), tuple(parts), tuple(shape), first.dtype)

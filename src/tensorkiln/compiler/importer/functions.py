@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import onnx
@@ -13,8 +12,6 @@ from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer.registry import OperatorTable
 from tensorkiln.errors import ModelError
 
-MOST_NODES = 2_000_000
-DEEPEST_NESTING = 64
 _NODES_NAMED = 3
 
 
@@ -89,22 +86,6 @@ def refuse_unsupported(model: ir.Model, nodes: Iterable[ir.Node], table: Operato
     if missing:
         listed = "; ".join(f"{name} ({_places(names)})" for name, names in sorted(missing.items()))
         raise ModelError(f"The model uses operators that are not supported: {listed}. A plugin can add one.")
-
-
-def refuse_overgrown(model: ir.Model) -> None:
-    """A few functions that each call the next twice would take forever to inline."""
-
-    @cache
-    def count(graph: ir.Graph, depth: int) -> int:
-        if depth > DEEPEST_NESTING:
-            raise ModelError(f"The model's functions are nested more than {DEEPEST_NESTING} deep, or call themselves.")
-        called = (model.functions.get(node.op_identifier()) for node in graph.all_nodes())
-        return sum(1 if function is None else 1 + count(function.graph, depth + 1) for function in called)
-
-    if (total := count(model.graph, 0)) > MOST_NODES:
-        raise ModelError(
-            f"Expected up to {MOST_NODES:,} nodes, but with its functions inlined the model has {total:,}."
-        )
 
 
 def _places(names: Sequence[str]) -> str:

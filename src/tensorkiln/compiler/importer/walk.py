@@ -18,8 +18,10 @@ from tensorkiln.compiler.importer.arguments import dtype_of
 from tensorkiln.compiler.importer.registry import OPERATORS, OperatorTable, Site, Subgraph, call
 from tensorkiln.errors import ModelError
 from tensorkiln.network.graphs import upstream
+from tensorkiln.network.limits import refuse_huge
 from tensorkiln.network.plugins.nodes import PART_OF
 from tensorkiln.plan.program import TensorSpec
+from tensorkiln.plan.sizes import lowest
 
 NEWEST_OPSET = 29
 
@@ -35,7 +37,6 @@ def import_model(model: ir.Model, inputs: tuple[TensorSpec, ...], extra: Operato
     table = {**OPERATORS, **(extra or {})}
     live = upstream(*model.graph.outputs)
     functions.refuse_unsupported(model, (node for node in model.graph.all_nodes() if node in live), table)
-    functions.refuse_overgrown(model)
     with scope(effects=[]) as whole:
         given = {spec.name: ops.placeholder(spec.shape, spec.dtype) for spec in inputs}
         for name, x in given.items():
@@ -119,6 +120,8 @@ class _Frame:
             raise ModelError(f"it needs the operator {node.op_type}, which is not supported")
         if any(used[len(results) :]):
             raise ModelError(f"only its first {len(results)} of {len(used)} outputs are supported")
+        for x in (result for result in results if isinstance(result, Tensor)):
+            refuse_huge("its result", (max(lowest(extent), 0) for extent in x.shape))
         self.values.update(zip(node.outputs, results, strict=False))
 
     def _attributes_of(self, node: ir.Node) -> dict[str, ir.Attr]:

@@ -15,7 +15,7 @@ from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft, Value, power_of_two
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
 from tensorkiln.compiler.kernels.matmul import Product
-from tensorkiln.compiler.kernels.product_tile import ProductTile, Span
+from tensorkiln.compiler.kernels.product_tile import ProductTile, Span, as_operand, load
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
@@ -32,12 +32,12 @@ class Link:
     left: Tensor
     is_needed_later: bool
 
-    def pass_on(self, tile: ProductTile, consumer: ProductTile) -> Value:
+    def pass_on(self, tile: ProductTile) -> Value:
         """Finish the producer's tile, and give it as an operand."""
         values = tile.values
         stores = [store for store in self.producer.group.stores if self.is_needed_later or store[0] is not self.member]
-        value = consumer.as_operand(
-            values.member(self.member), values.indices.mask(tile.columns[1].tiles), tile.total.tiles
+        value = as_operand(
+            values, self.left, values.member(self.member), values.indices.mask(tile.columns[1].tiles), tile.total.tiles
         )
         values.store(stores)
         return value
@@ -111,7 +111,7 @@ class Chain(Template[Chunks]):
                 k, positions = indices.tile("k", depth, 0, self._width(depth), ROWS)
                 tile.add(a, (start + k, positions))
             if self.tail:
-                last.add(self.tail[0].pass_on(tile, last), indices.tile("k", n, chunk, tactic.chunk, ROWS))
+                last.add(self.tail[0].pass_on(tile), indices.tile("k", n, chunk, tactic.chunk, ROWS))
             else:
                 values.store(self.group.stores)
         if self.tail:
@@ -123,17 +123,16 @@ class Chain(Template[Chunks]):
 
     def _held_operands(self, values: Values, rows: Span, tactic: Chunks) -> list[Value]:
         indices, lefts = values.indices, self.group.root.inputs[:-1]
-        middle = ProductTile(values, 0, rows, rows, (0, 0))  # only to load and convert with
         held = {}
         if self.head:
             first = self._whole_tile(self.head.producer, values, rows, tactic)
             first.multiply(matmul_tactics.step_depth(self.head.producer.problem(), 128))
             values.code.stop_hoisting()
-            held[self.head.left] = self.head.pass_on(first, middle)
+            held[self.head.left] = self.head.pass_on(first)
         for left in lefts:
             if left not in held:
                 k, positions = indices.tile("k", left.shape[2], 0, self._width(left.shape[2]), COLUMNS)
-                held[left] = middle.load(left, (0, rows[0], k), rows[1].tiles | positions.tiles)
+                held[left] = load(values, left, (0, rows[0], k), rows[1].tiles | positions.tiles)
         return [held[left] for left in lefts]
 
     def _whole_tile(self, product: Product, values: Values, rows: Span, tactic: Chunks) -> ProductTile:

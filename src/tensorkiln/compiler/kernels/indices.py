@@ -102,15 +102,10 @@ class Indices:
         """Where all of `bounds` hold. None is everywhere."""
         tests = []
         for position, extent in bounds:
-            if isinstance(position, int) and isinstance(extent, int):
-                tests.append(self.code.let(f"tl.full((), {int(0 <= position < extent)}, tl.int1)"))
-                continue
+            if sizes.highest(position) < 0 or sizes.known_le(extent, position):
+                return self.code.let("tl.full((), 0, tl.int1)")
             if sizes.lowest(position) < 0:
-                tests.append(
-                    self.holds([(0, 0)])
-                    if isinstance(position, int)
-                    else self.code.let("{0} >= 0", self.render(position))
-                )
+                tests.append(self.code.let("{0} >= 0", self.render(position)))
             if not sizes.known_le(position + 1, extent):
                 tests.append(self.code.let("{0} < {1}", self.render(position), self.render(extent)))
         return self.all_of(tests)

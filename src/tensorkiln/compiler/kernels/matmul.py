@@ -32,9 +32,11 @@ class Product(Template[Tiling]):
         return locate(self.storage, operand, indexing.axes(operand.shape))[0]
 
     def problem(self) -> Problem:
-        lefts = self.group.root.inputs[:-1]
+        lefts, (batch, m, n) = self.group.root.inputs[:-1], self.group.domain
         return Problem(
-            *self.group.domain,  # type: ignore[arg-type]
+            batch,
+            m,
+            n,
             depths=tuple(left.shape[2] for left in lefts),
             period=tap_period(lefts[0]),
             itemsize=self.right.dtype.itemsize,

@@ -36,6 +36,25 @@ def tap_period(left: Tensor) -> int | None:
     return min((divisor for divisor in divisors if isinstance(divisor, int)), default=None)
 
 
+def load(values: Values, operand: Tensor, index: Index, tiles: frozenset[str], bounds: Sequence[Bound] = ()) -> Value:
+    region, address, own = locate(values.storage, operand, index)
+    inside = values.indices.holds((*own, *indexing.undecided(bounds)))
+    pointer = values.code.pointer(region.buffer, region.dtype, "read")
+    return values.indices.load_at(pointer, values.indices.render(address), inside, tiles)
+
+
+def as_operand(values: Values, left: Tensor, value: Value, inside: Value | None, tiles: frozenset[str]) -> Value:
+    """A computed tile that stands for `left`. Past the end of k it must be 0, since 0 * NaN is not."""
+    code, dtype = values.code, locate(values.storage, left, indexing.axes(left.shape))[0].dtype
+    if inside:
+        value = code.let("tl.where({0}, {1}, {2})", inside, value, values.literal(0, dtype))
+    if not tiles <= value.tiles:
+        value = code.let(
+            "tl.broadcast({0}, {1})[0]", value, values.indices.spread(values.literal(0, dtypes.INT32), tiles)
+        )
+    return code.let(f"maths.cast({{0}}, {type_name(dtype)})", value)
+
+
 @dataclass
 class ProductTile:
     """Some rows and columns of the product that is the root of `values.group`."""
@@ -60,19 +79,15 @@ class ProductTile:
 
     def add(self, a: Value, k: Span, bounds: Sequence[Bound] = ()) -> None:
         """Add `a` times the right operand's rows `k`."""
-        b = self.load(
-            self.root.inputs[-1], (self.batch, k[0], self.columns[0]), k[1].tiles | self.columns[1].tiles, bounds
+        b = load(
+            self.values,
+            self.root.inputs[-1],
+            (self.batch, k[0], self.columns[0]),
+            k[1].tiles | self.columns[1].tiles,
+            bounds,
         )
         precision = "tf32x3" if self.root.op.precision == "fp32" else "tf32"  # type: ignore[attr-defined]
         self.values.code.line(f'{self.total} = maths.dot({a}, {b}, {self.total}, "{precision}")')
-
-    def load(self, operand: Tensor, index: Index, tiles: frozenset[str], bounds: Sequence[Bound] = ()) -> Value:
-        code, indices = self.values.code, self.values.indices
-        region, address, own = locate(self.values.storage, operand, index)
-        pointer = code.pointer(region.buffer, region.dtype, "read")
-        return indices.load_at(
-            pointer, indices.render(address), indices.holds((*own, *indexing.undecided(bounds))), tiles
-        )
 
     def multiply(self, step_depth: int, part: Size = 0, parts: int = 1) -> None:
         """The whole sum, or one of `parts` equal shares of it."""
@@ -114,21 +129,7 @@ class ProductTile:
     def _compute_left(self, left: Tensor, k: Size, tiles: frozenset[str]) -> Value:
         bounds = indexing.undecided([(k, left.shape[2])])
         value = self.values.at(left, (self.batch, self.rows[0], k), bounds)
-        return self.as_operand(value, self.values.indices.holds(bounds), tiles)
-
-    def as_operand(self, value: Value, inside: Value | None, tiles: frozenset[str]) -> Value:
-        """A computed tile for the left of this product. Past the end of k it must be 0, since 0 * NaN is not."""
-        code, right = self.values.code, self.root.inputs[-1]
-        dtype = locate(self.values.storage, right, indexing.axes(right.shape))[0].dtype
-        if inside:
-            value = code.let("tl.where({0}, {1}, {2})", inside, value, self.values.literal(0, dtype))
-        if not tiles <= value.tiles:
-            value = code.let(
-                "tl.broadcast({0}, {1})[0]",
-                value,
-                self.values.indices.spread(self.values.literal(0, dtypes.INT32), tiles),
-            )
-        return code.let(f"maths.cast({{0}}, {type_name(dtype)})", value)
+        return as_operand(self.values, left, value, self.values.indices.holds(bounds), tiles)
 
     def _inside(self, left: Tensor, k: Size, bounds: tuple[Bound, ...]) -> Value | None:
         """Where a padded operand is not padding. For a conv this is looked up in one bit per tap, made up front."""

@@ -109,8 +109,8 @@ class Values:
             case Arrange():
                 return self.at(tensor.inputs[0], index, bounds)
             case View(fill=fill):
-                source, own = indexing.through_view(tensor, index)
-                return self._within(own, tensor.inputs[0], source, bounds, fill)
+                inner, own = indexing.through_view(tensor, index)
+                return self._within(own, tensor.inputs[0], inner, bounds, fill)
             case Concat(axis):
                 return self._concat(tensor, axis, index, bounds)
             case Gather(fault):
@@ -175,7 +175,7 @@ class Values:
         self, chosen: list[Tensor], shape: sizes.Shape, index: Index, bounds: Bounds, fault: str | None
     ) -> tuple[Index, Bounds]:
         """Indices from data as an index that is safe to use, and the bounds that guard an empty source."""
-        resolved = []
+        resolved: list[Size] = []
         for tensor, extent in zip(chosen, shape, strict=True):
             inner, at, padded = indexing.through_views(tensor, indexing.broadcast_index(index, tensor.shape))
             if isinstance(inner.op, Iota) and not padded and not indexing.undecided([(inner.op.value, extent)]):

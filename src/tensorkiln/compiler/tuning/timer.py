@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import tempfile
 from pathlib import Path
 
@@ -46,7 +47,7 @@ class _Bench:
     def __init__(self, index: int) -> None:
         self.gpu = open_gpu(index)
         card = bytes(call(cu.cuDeviceGetUuid, call(cu.cuDeviceGet, index)).bytes).hex()
-        self.lock = FileLock(Path(tempfile.gettempdir(), f"tensorkiln-{card}.lock"), mode=0o666)
+        self.lock = FileLock(Path(tempfile.gettempdir(), f"tensorkiln-{os.getuid()}-{card}.lock"))
         self._stream = Stream(self.gpu)
         self._memory = DeviceMemory(self.gpu, 0)
         self._filler = DeviceMemory(self.gpu, self.gpu.target.l2_bytes // 4)

@@ -17,6 +17,7 @@ from tensorkiln.compiler.importer.operators.shapes import concat, unsqueeze, wit
 from tensorkiln.compiler.importer.operators.slicing import pieces
 from tensorkiln.compiler.importer.registry import Site, Subgraph, TensorList, operator
 from tensorkiln.errors import ModelError
+from tensorkiln.network.limits import MOST_PIECES
 from tensorkiln.plan import sizes
 
 
@@ -73,6 +74,8 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     lengths = [1] if split is None else size_list(split, "the lengths of the pieces")
     if split is None or split.rank == 0:
         count = fixed(sizes.ceil_div(x.shape[axis], lengths[0]), "the number of pieces")
+        if count > MOST_PIECES:
+            raise ModelError(f"a sequence may have up to {MOST_PIECES:,} tensors, but this has {count:,}")
         lengths = [sizes.minimum(lengths[0], x.shape[axis] - place * lengths[0]) for place in range(count)]
     dropped = [axis] if split is None and not keepdims else []
     return TensorList(tuple(without_axes(piece, dropped) for piece in pieces(x, axis, lengths)))
