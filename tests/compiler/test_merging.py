@@ -7,6 +7,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.compiler import merging
+from tensorkiln.compiler.kernels.matmul import Product
+from tensorkiln.compiler.kernels.matmul_tactics import Tiling
 from tensorkiln.compiler.kernels.pointwise import Pointwise, Tile
 from tensorkiln.compiler.tuning.tuner import Tuner
 from tensorkiln.plan.program import Pointer
@@ -98,6 +100,15 @@ def test_an_operand_computed_while_it_is_loaded(middle, times, device, monkeypat
     )
     kernels = check(model, {"x": random_array(3, 16, 5, 7)}, device, "fp16")
     assert kernels[-1] == "conv" and kernels[-2] not in ("pointwise", "window")
+
+
+def test_an_8_bit_shortcut_stays_in_registers(times, device, monkeypatch):
+    force(monkeypatch, Product, Tiling(32, 32, 32, 4, 2))
+    body = f"a = Conv<pads=[1,1,1,1]>(x_d, w) {qdq('a')} b = Conv(a_d, ww) s = Conv(x_d, www) y = Add(b, s)"
+    layers = [weights("w", 32, 32, 3, 3), weights("ww", 72, 32, 1, 1), weights("www", 72, 32, 1, 1)]
+    monkeypatch.setattr(merging, "_chains", lambda *_: [])
+    model = quantized_model((2, 32, 5, 7), body, layers, np.int8(-9))
+    assert products(check(model, {"x": random_array(2, 32, 5, 7)}, device, "fp16")) == ["conv", "conv"]
 
 
 def test_chains_load_asynchronously(times, monkeypatch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tensorkiln.compiler.graph import indexing
@@ -13,38 +13,15 @@ from tensorkiln.compiler.graph.primitives import Scatter
 from tensorkiln.compiler.kernels.chain import WIDEST_HELD, Chain, Link
 from tensorkiln.compiler.kernels.code import Draft
 from tensorkiln.compiler.kernels.matmul import Product
-from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.merged_products import Pair, WithPrologue
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.product_tile import locate
 from tensorkiln.compiler.kernels.template import Template
-from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Buffer, If, Loop, Pointer, walk
 
 _LEAST_CHAINED_ROWS = 32  # per multiprocessor: a chain has only its rows to spread over the GPU
 _LEAST_GAIN = 0.02  # of the parts' time; less is noise
-
-
-@dataclass(eq=False)
-class WithPrologue(Product):
-    """A product that computes its left operand, such as a squeeze-and-excite's scaling, while it loads it."""
-
-    producer: Pointwise
-    consumer: Product
-
-    @property
-    def parts(self) -> tuple[Template[Any], ...]:
-        return self.producer, self.consumer
-
-    def start(self) -> Values:
-        values = super().start()
-        values.inlined = {member for member, _ in self.producer.group.stores}
-        return values
-
-    def tactics(self) -> list[Tiling]:
-        """Each tile across the columns computes the operand again, so the widest come first."""
-        tactics = sorted((tiling for tiling in super().tactics() if not tiling.lasting), key=lambda tiling: -tiling.n)
-        return tactics[: 1 + len(tactics) // 2]
 
 
 def find_merges(steps: Sequence[Any], drafts: Mapping[Template[Any], Draft]) -> list[Template[Any]]:
@@ -57,6 +34,8 @@ def find_merges(steps: Sequence[Any], drafts: Mapping[Template[Any], Draft]) -> 
             merges += _chains(before, step, after, readers)
             if isinstance(before, Pointwise) and _is_prologue(before, step, readers):
                 merges.append(WithPrologue(step.group, step.storage, step.options, before, step))
+            if isinstance(before, Product) and _is_pair(before, step, readers, drafts[step]):
+                merges.append(Pair(step.group, step.storage, step.options, before, step))
     return [merge for merge in merges if _is_safe(merge)]
 
 
@@ -154,3 +133,10 @@ def _is_prologue(producer: Pointwise, consumer: Product, readers: Mapping[Buffer
     source = indexing.through_views(left, indexing.axes(left.shape))[0]
     is_private = region.buffer.space == "arena" and readers[region.buffer] == 1
     return source is member and is_private and left.size == member.size
+
+
+def _is_pair(producer: Product, consumer: Product, readers: Mapping[Buffer, int], draft: Draft) -> bool:
+    if producer.group.domain != consumer.group.domain or len(producer.group.stores) != 1:
+        return False
+    buffer = producer.group.stores[0][1].buffer
+    return buffer.space == "arena" and readers[buffer] == 1 and buffer in _touched(draft, writes=False)

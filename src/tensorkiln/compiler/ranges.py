@@ -25,7 +25,9 @@ BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos", "atan"}
 _UNBOUNDED = {"exp", "expm1", "pow", "sinh", "cosh", "tan"}
 _FLATTENING = {"sqrt", "log", "log1p"}
 _QUOTIENTS = ("div", "fast_div")
+_NORM_STEPS = ("add", "mul", "max", "cast", "sqrt", *_QUOTIENTS)
 _LARGEST_HARMLESS_FACTOR = 64
+_LONGEST_NORM = 32  # steps; without a bound, a long chain would be walked again from each of its links
 
 
 def fits_fp16(weights: np.ndarray) -> bool:
@@ -92,6 +94,8 @@ def needs_range(tensor: Tensor, wide: set[Tensor]) -> bool:
             return tensor.inputs[0] in wide
         case Elementwise(function) if function in BOUNDED or _is_normalized(tensor):
             return False
+        case Elementwise("dequantize"):  # as a product's result; its offsets count steps, and may be large
+            return False
         case Elementwise("cast") if tensor.dtype == dtypes.FLOAT16:
             return False
         case Elementwise(function) if function in _UNBOUNDED or is_cast_of_integer(tensor) or _magnifies(tensor):
@@ -109,7 +113,9 @@ def _is_normalized(tensor: Tensor) -> bool:
 def _is_norm_of(x: Tensor, step: Tensor, power: float) -> bool:
     """Whether step ** power is one over a norm of x."""
     is_summed = False
-    while isinstance(step.op, View | Reduce) or function_of(step) in ("add", "mul", "max", "cast", "sqrt", *_QUOTIENTS):
+    for _ in range(_LONGEST_NORM):
+        if not isinstance(step.op, View | Reduce) and function_of(step) not in _NORM_STEPS:
+            break
         varying = [operand for operand in step.inputs if not isinstance(_uncast(operand).op, Constant)]
         if len(varying) != 1:
             return (

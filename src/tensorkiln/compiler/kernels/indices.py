@@ -10,6 +10,7 @@ from tensorkiln.compiler.graph.primitives import Bound
 from tensorkiln.compiler.kernels.code import Code, Value, is_wide, type_name
 from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
+from tensorkiln.plan.program import Buffer
 from tensorkiln.plan.sizes import Atom, Size
 
 ROWS, COLUMNS, FLAT = "[:, None]", "[None, :]", ""
@@ -22,6 +23,7 @@ class Indices:
         self._variables: dict[Atom, Value] = {}
         self._lanes: dict[str, Value] = {}
         self._tails: dict[str, Value] = {}
+        self._forwarded: dict[tuple[Buffer, Size], Value] = {}
 
     def variable(self, stem: str, extent: Size, value: Value) -> Size:
         """An index variable for `value`. Where the value is out of range, every use of it must be masked."""
@@ -145,12 +147,19 @@ class Indices:
 
     def load(self, region: Region, index: Sequence[Size], condition: Value | None) -> Value:
         """In the type that arithmetic uses."""
-        pointer = self.code.pointer(region.buffer, region.dtype, "read")
-        value = self.load_at(pointer, self._offset(region, index), condition)
+        value = None if condition else self._forwarded.get((region.buffer, region.address(tuple(index))))
+        if value is None:
+            pointer = self.code.pointer(region.buffer, region.dtype, "read")
+            value = self.load_at(pointer, self._offset(region, index), condition)
         wide = dtypes.computed_as(region.dtype)
         if wide != region.dtype or wide == dtypes.BOOL:
             value = self.code.let(f"maths.cast({{0}}, {type_name(wide)})", value, stem="x")
         return replace(value, zero_outside=True)
+
+    def forward(self, region: Region, index: Sequence[Size], value: Value) -> None:
+        """Instead of a store: loads from just this address get `value`, as memory would have rounded it."""
+        rounded = self.code.let(f"maths.cast({{0}}, {type_name(region.dtype)})", value)
+        self._forwarded[region.buffer, region.address(tuple(index))] = rounded
 
     def store(
         self, region: Region, index: Sequence[Size], value: Value, condition: Value | None = None, call: str = "store"

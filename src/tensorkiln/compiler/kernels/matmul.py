@@ -79,13 +79,16 @@ class Product(Template[Tiling]):
             ProductTile(values, batch, rows, columns, (tactic.m, tactic.n)),
             indices.program(tactic.splits, axis=1),
         )
-        tile.multiply(tactic.k, part, tactic.splits)
+        self.multiply(tile, tactic, part)
         if not tactic.early_loads:
             values.code.stop_hoisting()
         if tactic.splits == 1:
             values.store(self.group.stores)
         else:
             self._finish_last_part(tile, tactic, number, part)
+
+    def multiply(self, tile: ProductTile, tactic: Tiling, part: Size) -> None:
+        tile.multiply(tactic.k, part, tactic.splits)
 
     def _finish_last_part(self, tile: ProductTile, tactic: Tiling, number: Size, part: Size) -> None:
         """The last program to arrive adds all parts in a fixed order, so every run gives the same bits."""

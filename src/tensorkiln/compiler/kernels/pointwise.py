@@ -53,7 +53,8 @@ class Pointwise(Template[Tile]):
         height, width = (sizes.known_factor(self.group.domain[axis]) for axis in self.group.order[-3:-1])
         patches = [(h, w) for h, w in _PATCHES if height % h == 0 and width % w == 0 and share >= 512 * h * w]
         # Four channels a thread leave registers for the patch. Two can be faster still for large windows.
-        return [Tile(rows, 4, patch=patch) for patch in patches[: max(self.options.effort, 1)] for rows in (512, 256)]
+        rows = (2048, 1024) if self.group.root.dtype.itemsize == 1 else (512, 256)
+        return [Tile(count, 4, patch=patch) for patch in patches[: max(self.options.effort, 1)] for count in rows]
 
     def _transposing_tiles(self, elements: int) -> list[Tile]:
         """Tiles that are contiguous both ways, if some access runs along another axis than the innermost."""

@@ -156,6 +156,10 @@ def _in_levels(like: Tensor, options: Options) -> Callable[[np.ndarray], Tensor]
     axis = 0 if isinstance(like.op, Conv) else weights.rank - 1
     if scale == 0 or not (recovered := recover_levels(weights.value, axis, source.dtype)):
         return None
+    if (
+        isinstance(like.op, Conv) and zero and _is_stem(like)
+    ):  # its input is copied anyway, so pad it with the zero point
+        source, like = _padded(source, like, like.op, zero)
     steps, scales = recovered[0], recovered[1].astype(np.float64) * scale
     sums = (
         levels.weight_sums(like, steps)
@@ -173,11 +177,27 @@ def _in_levels(like: Tensor, options: Options) -> Callable[[np.ndarray], Tensor]
     return make
 
 
+def _is_stem(like: Tensor) -> bool:
+    return (
+        isinstance(like.op, Conv) and like.op.groups == 1 and sizes.highest(like.inputs[1].shape[1]) < _ALIGNED_CHANNELS
+    )
+
+
+def _padded(x: Tensor, like: Tensor, op: Conv, fill: float) -> tuple[Tensor, Tensor]:
+    """The input with its padding, and the conv that then needs none."""
+    reach = zip(like.shape[2:], op.strides, like.inputs[1].shape[2:], op.dilations, x.shape[2:], op.pads, strict=True)
+    after = [
+        (length - 1) * stride + (taps - 1) * dilation + 1 - extent - pad
+        for length, stride, taps, dilation, extent, pad in reach
+    ]
+    x = ops.pad(x, (0, 0, *op.pads), (0, 0, *after), fill)
+    return x, replace(like, op=replace(op, pads=(0,) * len(after)), inputs=(x, like.inputs[1]))
+
+
 def _pays(like: Tensor) -> bool:
     weights = like.inputs[-1]
     if isinstance(like.op, MatMul):
         channels = depth = sizes.highest(weights.shape[-2])
     else:
         channels, depth = sizes.highest(weights.shape[1]), sizes.highest(sizes.product(weights.shape[1:]))
-    is_widened = isinstance(like.op, Conv) and like.op.groups == 1 and channels < _ALIGNED_CHANNELS
-    return depth >= _SHALLOWEST and (channels % _ALIGNED_CHANNELS == 0 or is_widened)
+    return depth >= _SHALLOWEST and (channels % _ALIGNED_CHANNELS == 0 or _is_stem(like))

@@ -1,0 +1,63 @@
+"""Products that also do the work of the kernel before them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorkiln.compiler.kernels import matmul_tactics
+from tensorkiln.compiler.kernels.matmul import Product
+from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.pointwise import Pointwise
+from tensorkiln.compiler.kernels.product_tile import ProductTile
+from tensorkiln.compiler.kernels.template import Template
+from tensorkiln.compiler.kernels.values import Values
+from tensorkiln.plan.sizes import Size
+
+
+@dataclass(eq=False)
+class WithPrologue(Product):
+    """A product that computes its left operand, such as a squeeze-and-excite's scaling, while it loads it."""
+
+    producer: Pointwise
+    consumer: Product
+
+    @property
+    def parts(self) -> tuple[Template[Any], ...]:
+        return self.producer, self.consumer
+
+    def start(self) -> Values:
+        values = super().start()
+        values.inlined = {member for member, _ in self.producer.group.stores}
+        return values
+
+    def tactics(self) -> list[Tiling]:
+        """Each tile across the columns computes the operand again, so the widest come first."""
+        tactics = sorted((tiling for tiling in super().tactics() if not tiling.lasting), key=lambda tiling: -tiling.n)
+        return tactics[: 1 + len(tactics) // 2]
+
+
+@dataclass(eq=False)
+class Pair(Product):
+    """A product whose epilogue reads another of its shape, such as an 8-bit shortcut, whose scale is its own."""
+
+    producer: Product
+    consumer: Product
+
+    @property
+    def parts(self) -> tuple[Template[Any], ...]:
+        return self.producer, self.consumer
+
+    def tactics(self) -> list[Tiling]:
+        """The first tile is held in registers beside the second's sums."""
+        wide = replace(self, options=replace(self.options, effort=3))
+        tactics = [x for x in Product.tactics(wide) if x.splits == 1 and not x.lasting and x.m * x.n <= 2048 * x.warps]
+        return tactics[: 2 * self.options.effort + 1]
+
+    def multiply(self, tile: ProductTile, tactic: Tiling, part: Size) -> None:
+        first = replace(tile, values=tile.values.beside(self.producer.group))
+        first.multiply(matmul_tactics.step_depth(self.producer.problem(), tactic.k * self.right.dtype.itemsize))
+        tile.values.code.stop_hoisting()
+        ((member, region),) = self.producer.group.stores
+        tile.values.indices.forward(region, first.values.index_of(member), first.values.member(member))
+        super().multiply(tile, tactic, part)
