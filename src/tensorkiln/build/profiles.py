@@ -11,6 +11,7 @@ import onnx_ir as ir
 from tensorkiln.build.shapes import Bounds, ProfileBounds
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.network.default_sizes import default_sizes
+from tensorkiln.network.limits import refuse_huge
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import TensorSpec
 
@@ -38,6 +39,8 @@ def _resolve(model: ir.Model, profile: ProfileBounds) -> tuple[TensorSpec, ...]:
     ranges |= dict.fromkeys(batches, DEFAULT_BATCH)
     if missing := [name for name in _open_names(inputs) if name not in ranges]:
         raise _missing_ranges(missing, inputs)
+    for name, axes in inputs.items():
+        refuse_huge(f"Input '{name}'", (ranges[size][0] if isinstance(size, str) else size for size in axes))
     for name in batches:
         log.warning("Dimension '%s' has no range, so it gets min %d, opt %d and max %d.", name, *DEFAULT_BATCH)
     return tuple(

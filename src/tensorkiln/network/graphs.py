@@ -9,6 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from tensorkiln.errors import ModelError
+from tensorkiln.network.limits import refuse_huge, refuse_overgrown
+
+_LONGEST_FOLLOWED = 1 << 20
 
 
 class Names:
@@ -81,7 +84,14 @@ def _producers(values: Iterable[ir.Value]) -> list[ir.Node]:
 
 def infer_shapes(model: ir.Model) -> None:
     """Record the types and shapes that ONNX can work out."""
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    trial = model.clone()
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(trial)
+    shapes = {value.name: value.shape for value in all_values(trial) if value.shape and value.shape.is_static()}
+    for name, shape in shapes.items():
+        refuse_huge(f"Tensor '{name}'", shape.numpy())
+    # To follow computed shapes, ONNX keeps a record for every element of every vector.
+    is_affordable = all(len(shape) > 1 or shape.numpy()[0] <= _LONGEST_FOLLOWED for shape in shapes.values())
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=is_affordable)(model)
 
 
 def forget_shapes(nodes: Iterable[ir.Node]) -> None:
@@ -105,6 +115,7 @@ def remove_unused(graph: ir.Graph) -> None:
 
 def normalize(model: ir.Model) -> None:
     """Afterwards weights are no inputs, nodes are in order with names of their own, and every tensor has a source."""
+    refuse_overgrown(model)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     # IR 3 demands that weights are listed as inputs too.

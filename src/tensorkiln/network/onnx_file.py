@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError, Message
 from tensorkiln.errors import ModelError
 from tensorkiln.network.files import PROTOBUF_LIMIT, foreign_kind
 from tensorkiln.network.graphs import all_graphs, normalize
+from tensorkiln.network.limits import TOO_DEEP, refuse_deep_graphs
 from tensorkiln.network.weights import WeightReader, replace_tensors
 
 # Leaves room in the file for the graph itself.
@@ -26,7 +27,9 @@ _TENSOR_TEXT = [onnx.TensorProto.DESCRIPTOR.fields_by_name[name] for name in ("n
 def parse(data: bytes, path: Path | None) -> ir.Model:
     try:
         proto = onnx.ModelProto.FromString(data)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise ModelError(f"The model is damaged, or {TOO_DEEP}.") from error
         proto = onnx.ModelProto()
     # The operator sets follow the graph in a file, so they are what a cut between two fields loses.
     if not (proto.HasField("graph") and proto.opset_import):
@@ -65,6 +68,7 @@ def _diagnose(data: bytes, path: Path | None) -> str:
 
 
 def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
+    refuse_deep_graphs(proto)
     if proto.graph.sparse_initializer:
         raise ModelError(f"Weight '{proto.graph.sparse_initializer[0].values.name}' is sparse. Store it as dense.")
     try:
