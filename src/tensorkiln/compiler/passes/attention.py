@@ -17,6 +17,7 @@ from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Shape
 
 _LARGEST_HEAD = 256  # a tile of results has to fit in registers
+_DEEPEST_SCORES = 24  # steps from the product to the softmax; a residual stream would lead on through all layers
 _SCALES = (2.0**-12, 2.0**6)  # those that can move from an operand to the product with no harm to 16-bit range
 
 
@@ -55,13 +56,18 @@ def _match(result: Tensor, users: Mapping[Tensor, Sequence[Tensor | None]]) -> _
     def is_step(x: Tensor) -> bool:
         return x.size == scores.size and (isinstance(x.op, Elementwise) or _is_reshape(x))
 
-    reached = ancestors([scores], lambda x: not is_step(x))
+    level, near = {scores}, set[Tensor]()
+    for _ in range(_DEEPEST_SCORES):
+        level = set(filter(is_step, level - near))
+        near |= level
+        level = {operand for x in level for operand in x.inputs}
+    reached = ancestors([scores], lambda x: x not in near)
     for product in reached:
         if not isinstance(product.op, MatMul) or product.size != scores.size or not _fits(product, result):
             continue
         steps = [product]
         for x in reached:
-            steps += [x] if is_step(x) and any(operand in steps for operand in x.inputs) else []
+            steps += [x] if x in near and any(operand in steps for operand in x.inputs) else []
         inside = [*steps[:-1], *ancestors([result.inputs[0]], lambda x: x is scores)]
         inside = [x for x in inside if x.inputs]
         is_private = all(user is result or user in inside for x in inside for user in users[x])
