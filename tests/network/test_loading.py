@@ -173,7 +173,10 @@ def test_model_and_weights_may_be_links_into_one_store(tmp_path):
     np.testing.assert_allclose(answer(tk.Network(snapshot / "m.onnx")), X @ WEIGHT, atol=1e-5)
 
 
-def test_weights_past_the_limit_stay_outside_the_model(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_old_runtime", [False, True])
+def test_weights_past_the_limit_stay_outside_the_model(tmp_path, monkeypatch, is_old_runtime):
+    if is_old_runtime:
+        monkeypatch.delattr("onnxruntime.SessionOptions.add_external_initializers_from_files_in_memory", raising=False)
     monkeypatch.setattr(onnx_file, "INLINE_WEIGHTS_LIMIT", 100)
     tk.Network(product()).save(tmp_path / "m.onnx")
     tk.Network(tmp_path / "m.onnx").save(tmp_path / "m.onnx")

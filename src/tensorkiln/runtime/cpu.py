@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,10 @@ def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.nd
         options.add_session_config_entry("session.x64quantprecision", "1")  # exact, at half the speed
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if locations:
+    held = []
+    if locations and not hasattr(options, "add_external_initializers_from_files_in_memory"):
+        held = _add_initializers(options, model, dict(zip(locations, weights, strict=True)))
+    elif locations:
         lengths = [weight.nbytes for weight in weights]
         options.add_external_initializers_from_files_in_memory(list(locations), list(weights), lengths)
     try:
@@ -39,7 +43,27 @@ def open_session(model: bytes, locations: Sequence[str], weights: Sequence[np.nd
     except Exception as error:  # its exceptions have no common base
         raise ModelError(f"ONNX Runtime, which runs the 'cpu' device, refused the model: {error}") from error
     session.disable_fallback()
+    session.held_weights = held
     return session
+
+
+def _add_initializers(options: Any, model: bytes, files: dict[str, np.ndarray]) -> list[Any]:
+    """For the releases of ONNX Runtime that Python 3.10 has. Each file holds one whole tensor."""
+    import onnx
+
+    values = {}
+    for tensor in onnx.ModelProto.FromString(model).graph.initializer:
+        location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if location in files and files[location].nbytes == math.prod(tensor.dims) * dtype.itemsize:
+            values[tensor.name] = _ort_value(files.pop(location).view(dtype).reshape(tuple(tensor.dims)))
+    if files:
+        raise ModelError(
+            "On the 'cpu' device, a model over 2 GB with 4-bit weights, or with weights in Constant nodes, branches or "
+            f"loops, needs a newer ONNX Runtime than {onnxruntime.__version__}, and so Python 3.11 or later."
+        )
+    options.add_external_initializers(list(values), list(values.values()))
+    return list(values.values())
 
 
 @functools.cache
