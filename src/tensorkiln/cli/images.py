@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -81,6 +82,7 @@ def _results(engine: tk.Engine, job: _Job, arrays: dict[str, np.ndarray], flags:
         raise tk.InputError("--ray takes images, but no videos.")
     else:
         with tk.start_ray(flags.ray_address, log_to_driver=False):
+            logging.getLogger("ray.data").setLevel(logging.ERROR)
             yield tk.map_on_ray(engine, items, workers=flags.workers, **options)
 
 

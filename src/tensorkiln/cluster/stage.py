@@ -61,7 +61,7 @@ def map_on_ray(engine: Engine, items: Iterable[Any], *, workers: int | None = No
     step = min(-(-len(rows) // (workers * _TASKS_FOR_EACH_ACTOR)), _ROWS_IN_A_TASK)
     dataset = ray.data.from_items(rows, override_num_blocks=-(-len(rows) // step))
     dataset.context.execution_options.preserve_order = True
-    dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+    dataset.context.enable_progress_bars = False
     try:
         for row in _with_actors(dataset, _ItemActor, engine, workers, None, options).iter_rows():
             if isinstance(result := pickle.loads(row["result"]), _Failure):
@@ -95,6 +95,7 @@ def _with_actors(dataset: Any, actor: type, engine: Engine, workers: int, rows: 
         fn_constructor_args=([stored], *arguments),  # in a list, it stays a reference
         batch_size=rows,
         compute=ray.data.ActorPoolStrategy(size=workers),
+        scheduling_strategy="SPREAD",
         num_gpus=int(engine.device != "cpu"),
         num_cpus=0,  # actors that held all of a node's CPUs would starve the tasks that feed them
     )

@@ -50,6 +50,8 @@ def start_ray(address: str | None = None, **options: Any) -> Iterator[None]:
                 stack.enter_context(private_cluster())
                 # Ray would ask a metadata service about any TPU that it found.
                 options |= {"include_dashboard": False, "resources": {"TPU": 0, **options.get("resources", {})}}
+                hook = {"worker_process_setup_hook": f"{__name__}.{keep_worker_on_loopback.__name__}"}
+                options["runtime_env"] = {**(options.get("runtime_env") or {}), **hook}
             elif _is_loopback(address):
                 stack.enter_context(_on_loopback())
             stack.callback(ray.shutdown)
@@ -78,6 +80,14 @@ def private_cluster() -> Iterator[None]:
             yield
     finally:
         _reread_environment()
+
+
+def keep_worker_on_loopback() -> None:
+    """Each replica of Ray Serve opens a port on every interface, and no setting prevents that."""
+    from ray._common import tls_utils
+
+    add_port = tls_utils.add_port_to_grpc_server
+    tls_utils.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
 @contextmanager
