@@ -146,6 +146,6 @@ def test_processes_that_start_together_build_once_and_a_hit_imports_little(model
         "print(y[0, 0], any(name in sys.modules for name in ('onnx', 'onnx_ir', 'triton', 'tensorkiln.compiler')))"
     )
     command = [sys.executable, "-c", script, model, cached_device]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(4)]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(8)]
     reports = sorted(process.communicate(timeout=120)[0].strip() for process in processes)
-    assert reports == ["2.0 False"] * 3 + ["2.0 True"]
+    assert reports == ["2.0 False"] * 7 + ["2.0 True"]

@@ -124,7 +124,7 @@ def _kernel_fingerprint(source: Source, request: options.Request) -> str:
 def _timing_file(given: PathLike | EllipsisType | None, cache: Cache | None, is_needed: bool) -> Path | None:
     if given is not ...:
         return None if given is None else _as_path("timing_cache", given)
-    return cache.timings if cache and is_needed and cache.is_writable() else None
+    return cache.usable_timings() if cache and is_needed else None
 
 
 def _as_path(what: str, value: object) -> Path:

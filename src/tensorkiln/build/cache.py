@@ -60,6 +60,17 @@ class Cache:
             self._create()
         return self.folder.is_dir() and os.access(self.folder, os.W_OK)
 
+    def usable_timings(self) -> Path | None:
+        """A timing file that can't be used costs time, and never the build."""
+        from tensorkiln.compiler.tuning.timing_cache import TimingCache
+
+        try:
+            TimingCache(self.timings)
+        except InputError as error:
+            log.warning("%s Timings are not kept until it is removed, as by `tensorkiln cache clear`.", error)
+            return None
+        return self.timings if self.is_writable() else None
+
     def find(self, key: str, load: Callable[[Path], Engine]) -> Engine | None:
         path = self._path(key)
         if not os.access(path, os.R_OK):

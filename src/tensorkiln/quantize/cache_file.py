@@ -70,11 +70,11 @@ def read_cache(path: Path) -> CacheFile | None:
     spans = parse_cache(data, path)
     try:
         record = json.loads(_read(_beside(path)))
-        if record["version"] != FORMAT_VERSION or record["cache"] != _digest(spans):
+        if record["version"] != FORMAT_VERSION or record["cache"] != _digest(spans, record["origin"]):
             return CacheFile(spans, None)
         origin = Origin(**record["origin"])
         origin.spans = {name: (float(low), float(high)) for name, (low, high) in origin.spans.items()}
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return CacheFile(spans, None)
     return CacheFile(origin.spans, origin)
 
@@ -85,7 +85,8 @@ def write_cache(path: Path, origin: Origin, method: str) -> None:
         if name.isprintable() and name.strip():
             lines.append(f"{name}: {struct.pack('>f', max(-low, high) / _LEVELS).hex()}")
     data = "".join(f"{line}\n" for line in lines).encode()
-    record = {"version": FORMAT_VERSION, "cache": _digest(parse_cache(data, path)), "origin": asdict(origin)}
+    fields = asdict(origin)
+    record = {"version": FORMAT_VERSION, "cache": _digest(parse_cache(data, path), fields), "origin": fields}
     try:
         write_atomically(_beside(path), [json.dumps(record).encode()])
         write_atomically(path, [data])
@@ -101,9 +102,9 @@ def _beside(path: Path) -> Path:
     return path.with_name(f"{path.name}.tensorkiln.json")
 
 
-def _digest(spans: dict[str, Span]) -> str:
+def _digest(spans: dict[str, Span], origin: object) -> str:
     """Of the content, so that a change of line ends is no edit."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(spans).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps([spans, origin]).encode())
 
 
 def _read(path: Path) -> bytes:
