@@ -10,17 +10,24 @@ from tests.quantize.models import checked, residual, weights
 from tests.support import make_model, random_array, reference, relative_error
 
 
-def assert_matches(model, feed, device, limit, **options):
+def assert_matches(model, feed, device, limit):
     shapes = {name: array.shape for name, array in feed.items()}
-    actual = tk.build(model, device=device, shapes=shapes, effort=0, **options).run(feed)
+    actual = tk.build(model, device=device, shapes=shapes, effort=0).run(feed)
     for name, expected in reference(model, feed).items():
         assert relative_error(actual[name], expected) <= limit
 
 
-@pytest.mark.parametrize(("precision", "limit"), [(None, 0.01), ("int8", 0.1)])
+@pytest.mark.parametrize(("precision", "limit"), [(None, 0.4), ("int8", 3)])
 def test_a_real_qdq_model_with_zero_points(data, device, precision, limit):
-    feed = {"input": random_array(2, 3, 32, 32)}
-    assert_matches(data / "onnx" / "cifar_tinynet_qdq.onnx", feed, device, limit, precision=precision)
+    """The limit is the mean distance in steps of the output's own quantization, since one flipped rounding flips more.
+
+    "int8" stores floats in FP16. Rounding just the input to FP16 moves ONNX Runtime's outputs by over a step too.
+    """
+    path, x = data / "onnx" / "cifar_tinynet_qdq.onnx", random_array(12, 3, 32, 32)
+    actual = tk.build(path, device=device, precision=precision, shapes={"input": x.shape}, effort=0).run(x)["output"]
+    expected = reference(path, {"input": x})["output"]
+    steps = np.abs(actual - expected) / np.diff(np.unique(expected)).min()
+    assert steps.mean() <= limit and steps.max() <= 6 + 6 * limit
 
 
 def test_onnx_runtimes_dynamic_quantizer(tmp_path, device):
