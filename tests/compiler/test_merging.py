@@ -10,21 +10,15 @@ from tensorkiln.compiler import merging
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
 from tensorkiln.compiler.kernels.pointwise import Pointwise, Tile
-from tensorkiln.compiler.tuning.tuner import Tuner
 from tensorkiln.plan.program import Pointer
 from tests.compiler.test_eight_bits import qdq, quantized_model, weights
-from tests.compiler.tools import check, conv_model, force, generated_ptx, use_gpu_tactics
+from tests.compiler.tools import check, conv_model, force, generated_ptx, use_gpu_tactics, use_merges
 from tests.support import make_model, random_array
 
 
 @pytest.fixture
 def times(monkeypatch):
-    """Stands in for the GPU's timings: a kernel's time by its number of parts."""
-    table = {1: 1.0, 2: 1.0, 3: 1.0}
-    monkeypatch.setattr(merging, "_LEAST_CHAINED_ROWS", 0)
-    monkeypatch.setattr(Tuner, "is_timing", True)
-    monkeypatch.setattr(Tuner, "measure", lambda self, templates: {x: table[len(x.parts)] for x in templates})
-    return table
+    return use_merges(monkeypatch)
 
 
 def filters(count, channels, taps=1):

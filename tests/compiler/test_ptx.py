@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tensorkiln.compiler.kernels import pointwise
 from tests.compiler.tools import generated_ptx
 from tests.support import make_model, random_array
 
@@ -36,6 +37,7 @@ def network():
 
 @pytest.mark.parametrize("arch", TENSOR_CORES)
 def test_tensor_cores_and_wide_loads(arch, monkeypatch):
+    monkeypatch.setattr(pointwise, "_PATCHES", ())  # these load 8 bytes at a time, to leave registers for the patch
     kernels = generated_ptx(monkeypatch, network(), arch, "fp16")
     assert [name for name, _ in kernels] == ["pointwise", "conv", "window", "conv", "conv", "matmul", "reduction"]
     for name, ptx in kernels:

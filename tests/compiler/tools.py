@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import tensorkiln as tk
+from tensorkiln.compiler import merging
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
@@ -49,9 +50,18 @@ def use_gpu_tactics(monkeypatch, rng):
 
         def tactics(self, own=template.tactics):
             options = replace(self.options, target=arch_target("sm_90"), effort=3)
-            return [rng.choice(own(replace(self, options=options)))]
+            return rng.sample(own(replace(self, options=options)), 1)
 
         monkeypatch.setattr(template, "tactics", tactics)
+
+
+def use_merges(monkeypatch):
+    """Stands in for the GPU's timings: a kernel's time by its number of parts. At first every merge wins."""
+    table = {1: 1.0, 2: 1.0, 3: 1.0}
+    monkeypatch.setattr(merging, "_LEAST_CHAINED_ROWS", 0)
+    monkeypatch.setattr(Tuner, "is_timing", True)
+    monkeypatch.setattr(Tuner, "measure", lambda self, templates: {x: table[len(x.parts)] for x in templates})
+    return table
 
 
 def generated_ptx(monkeypatch, model, arch, precision, **options):
