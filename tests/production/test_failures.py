@@ -49,7 +49,8 @@ def test_a_build_with_its_compilers_is_stopped_at_ever_later_times(how, tmp_path
             time.sleep(seconds := seconds * 1.5)
             if process.poll() is None:
                 os.killpg(process.pid, how)
-        assert (code := process.returncode) in (0, -how, 128 + how)
+        code = process.returncode
+        assert code in (0, -how, 128 + how)
         assert all(tk.inspect(path)["kernels"] for path in tmp_path.rglob("*.engine"))
     assert (tmp_path / "m.engine").exists()
 
@@ -64,6 +65,14 @@ def test_a_full_disk_costs_the_cache_a_warning_and_spares_the_old_engine(tmp_pat
     assert done.returncode == 1 and "was not cached" in done.stderr and "error: The engine can't be" in done.stderr
     assert (tmp_path / "m.engine").read_bytes() == old
     assert not list(tmp_path.rglob("*.tmp")) and not tk.Cache(tmp_path / "cache").entries()
+
+
+def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
+    onnx.save(make_model("g (float[4] x) => (y) { y = Relu(x) }"), tmp_path / "m.onnx")
+    nowhere = dict.fromkeys(["TRITON_CACHE_DIR", "TENSORKILN_CACHE"], str(tmp_path / "m.onnx" / "below a file"))
+    command = [sys.executable, "-m", "tensorkiln", "build", "m.onnx", "--arch", "sm_90"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | nowhere, check=True)
+    assert tk.inspect(tmp_path / "m.engine")["kernels"]
 
 
 def test_a_ruined_timing_file_in_the_cache_costs_only_a_warning(tmp_path, caplog):

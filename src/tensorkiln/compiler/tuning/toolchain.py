@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
+from json import JSONDecodeError
+from tempfile import TemporaryDirectory
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -67,4 +70,10 @@ def _compile(kernel: Kernel, stages: int, target: Target, most_registers: int | 
         if int(knobs.nvidia.ptxas_blackwell.version.split(".")[0]) > target.driver_version // 1000:
             knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
             options["ptx_version"] = triton.backends.nvidia.compiler.ptx_get_version(knobs.nvidia.ptxas.version)
-        return triton.compile(source, target=GPUTarget("cuda", target.arch, 32), options=options)
+        run = partial(triton.compile, source, target=GPUTarget("cuda", target.arch, 32), options=options)
+        try:
+            return run()
+        except (OSError, JSONDecodeError):  # Triton's own cache is full, read-only or damaged
+            with TemporaryDirectory() as folder, knobs.cache.scope():
+                knobs.cache.dir = folder
+                return run()
