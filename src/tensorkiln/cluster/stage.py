@@ -95,7 +95,6 @@ def _with_actors(dataset: Any, actor: type, engine: Engine, workers: int, rows: 
         fn_constructor_args=([stored], *arguments),  # in a list, it stays a reference
         batch_size=rows,
         compute=ray.data.ActorPoolStrategy(size=workers),
-        scheduling_strategy="SPREAD",
         num_gpus=int(engine.device != "cpu"),
         num_cpus=0,  # actors that held all of a node's CPUs would starve the tasks that feed them
     )
