@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,11 @@ from tests.cli.conftest import cli  # noqa: F401
 from tests.conftest import ROOT
 from tests.support import make_model
 
+NEEDS_RAY = pytest.mark.skipif(not find_spec("ray"), reason="needs the extra `ray`")
 PAGES = [
     "README.md",
     "docs/quantization.md",
+    pytest.param("docs/deployment.md", marks=[pytest.mark.slow, NEEDS_RAY]),
     *(f"docs/{name}.md" for name in ("api", "caffe", "command-line", "networks", "precision", "shapes")),
 ]
 
