@@ -2,16 +2,13 @@
 
 import argparse
 import json
-import multiprocessing
 import tempfile
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
-
-from benchmarks.images import calls, folder, frame, material
+from tensorkiln.runtime.workers import Worker
 
 PARTS = ("frame", "overhead", "cpu", "folder")
 
@@ -25,29 +22,41 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=64, help="for the folder")
     parser.add_argument("--effort", type=int, help="for tk.build. Default: its own, and 1 for the folder's model")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, the slowest to prepare")
+    parser.add_argument("--no-settings", action="store_true", help="leave out the trials of our own settings")
     parser.add_argument("--timing-cache", type=Path)
     parser.add_argument("--json", type=Path, help="a file for all figures")
     return parser.parse_args()
 
 
+def build(function: str, root: Path, options: argparse.Namespace) -> str:
+    with Worker() as worker:
+        return worker.call(f"benchmarks.images.material:{function}", root, options)
+
+
 def main() -> None:
     options, started, results = read_options(), time.perf_counter(), {}
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
     parts = [part for part in PARTS if part in options.parts and (part != "overhead" or options.device == "cuda")]
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as builders:
+        with ThreadPoolExecutor(3) as builders:
             builds = []
             if {"frame", "overhead"} & set(parts):
-                builds.append(builders.submit(material.build_detector, root, options))
+                builds.append(builders.submit(build, "build_detector", root, options))
             if {"folder", "cpu"} & set(parts):
-                builds.append(builders.submit(material.build_classifier, root, options))
+                builds.append(builders.submit(build, "build_classifier", root, options))
             if "folder" in parts:
-                material.write_jpegs(root / "photos", options.files)
+                builds.append(builders.submit(build, "write_jpegs", root, options))
+            # These take seconds to import, which the builds need not wait for.
+            import torch
+
+            from benchmarks.images import calls, folder, frame, material
+
+            torch.set_grad_enabled(False)
+            torch.backends.cudnn.benchmark = True
             detector = frame.PeerNetwork(options) if "frame" in parts else None
-            for build in builds:
-                print(build.exception() or build.result(), flush=True)
+            print(f"Prepared the peers after {time.perf_counter() - started:.0f} s.", flush=True)
+            for job in builds:
+                print(job.exception() or job.result(), flush=True)
         card = torch.cuda.get_device_name() if options.device == "cuda" else "no GPU"
         print(f"Ready after {time.perf_counter() - started:.0f} s: {card}, {material.CORES} cores.", flush=True)
         measures = {
@@ -61,6 +70,7 @@ def main() -> None:
                 results[part] = measures[part]()
             except Exception:
                 traceback.print_exc()
+            print(f"  (after {time.perf_counter() - started:.0f} s)", flush=True)
             if options.json:
                 options.json.write_text(json.dumps({"card": card, "cores": material.CORES, **results}, indent=2))
     print(f"\nDone after {time.perf_counter() - started:.0f} s.")

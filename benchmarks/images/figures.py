@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,16 @@ def median_ms(calls: dict[str, Callable[[], Any]], rounds: int = 5, repeats: int
             if repeat >= 0:
                 samples[name].append(time.perf_counter() - start)
     return {name: 1e3 * statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def rate(run: Callable[[], Sequence[object]], passes: int = 2) -> tuple[float, Sequence[object]]:
+    """Images a second in the best pass, and its results. The first pass starts workers and allocates."""
+    rates = []
+    for _ in range(passes):
+        start = time.perf_counter()
+        results = run()
+        rates.append(len(results) / (time.perf_counter() - start))
+    return max(rates), results
 
 
 def difference(found: Any, expected: Any) -> float:

@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import cv2
 import numpy as np
@@ -15,6 +14,7 @@ from torchvision.transforms.v2 import functional
 
 import tensorkiln as tk
 from benchmarks import peers
+from benchmarks.images import settings
 from benchmarks.images.figures import Figures, difference, median_ms
 from benchmarks.images.material import PAD, photos
 from benchmarks.models import MODELS
@@ -29,6 +29,7 @@ class PeerNetwork:
 
     def __init__(self, options: Namespace) -> None:
         model, self.device = MODELS["detector"], options.device
+        self.tries_settings = not options.no_settings
         self.side = model.lengths[options.small]
         self.resized = self.side * 9 // 16, self.side
         network = peers.half_network(model.network(options.small), self.device)
@@ -74,7 +75,7 @@ def measure(root: Path, peer: PeerNetwork) -> Figures:
                 pipelines |= peer.pipelines(name)
             except Exception as error:
                 figures.fail(name, error)
-        times = median_ms({name: lambda run=run: run(next(camera)) for name, run in pipelines.items()})
+        times = median_ms({name: lambda run=run: run(next(camera)) for name, run in pipelines.items()}, repeats=30)
         ours, errors = pipelines[OURS](frames[0]), []
         for name, run in pipelines.items():
             errors.append(max(map(difference, ours, run(frames[0]))))
@@ -96,15 +97,11 @@ def _break_down(figures: Figures, engine: tk.Engine, peer: PeerNetwork, next_fra
     outputs = list(engine.run(next_frame()).values())
     figures.add("ours: download", phases["download"], "ms", f"{sum(x.nbytes for x in outputs) / 1e6:.1f} MB")
     rest = phases["latency"] - phases["upload"] - phases["compute"] - phases["download"]
-    figures.add("ours: the end of the upload, launching, and copying outputs", rest, "ms")
-    for name, share in (("one thread", 1 << 40), ("four threads", 1 << 16)):
-        with mock.patch("tensorkiln.runtime.cuda.image_upload.SHARE_BYTES", share):
-            figures.add(
-                f"ours in all, if {name} gathered", median_ms({"": lambda: engine.run(next_frame())}, 2)[""], "ms"
-            )
+    figures.add("ours: the end of the upload, launching and returning", rest, "ms")
+    if peer.tries_settings:
+        settings.for_frames(figures, engine, next_frame)
     graphs = {name: peers.Replay(call) for name, call in peer.calls.items()}
     parts = {f"{name} alone": lambda g=graph: (g(), torch.cuda.synchronize()) for name, graph in graphs.items()}
     parts["OpenCV's resize alone"] = lambda: cv2.resize(next_frame(), peer.resized[::-1])
-    parts["a copy of our outputs on the host"] = lambda: [output.copy() for output in outputs]
     for name, ms in median_ms(parts, rounds=2).items():
         figures.add(name, ms, "ms")

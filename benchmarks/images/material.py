@@ -69,8 +69,9 @@ def photos(sizes: list[tuple[int, int]]) -> list[np.ndarray]:
         return list(pool.map(make, range(len(sizes))))
 
 
-def write_jpegs(folder: Path, count: int) -> None:
+def write_jpegs(root: Path, options: Namespace) -> str:
     """About 500 by 375, as ImageNet's are. Most files are links to a few hundred."""
+    folder, count = root / "photos", options.files
     folder.mkdir()
     shorter = np.random.default_rng(0).integers(300, 451, min(count, _DISTINCT_JPEGS)).tolist()
     sizes = [(side, 500) if place % 4 else (500, side) for place, side in enumerate(shorter)]
@@ -79,3 +80,4 @@ def write_jpegs(folder: Path, count: int) -> None:
         cv2.imwrite(str(path), image, [cv2.IMWRITE_JPEG_QUALITY, 92])
     for place in range(len(sizes), count):
         paths[place].hardlink_to(paths[place % len(sizes)])
+    return f"Wrote {count:,} JPEGs."

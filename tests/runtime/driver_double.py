@@ -193,6 +193,15 @@ class Driver:
 
     cuMemFreeHost = cuMemFree
 
+    def cuMemHostRegister(self, address, nbytes, flags):
+        if nbytes > self.free_bytes:
+            raise Refusal(OUT_OF_MEMORY)
+        assert address not in self.memory
+        self.free_bytes -= nbytes
+        self.memory[address] = (nbytes, "registered", self.contexts[-1], None)
+
+    cuMemHostUnregister = cuMemFree
+
     def cuMemHostGetDevicePointer(self, result, address):
         assert self.find(address, 1)[0] == "pinned"
         put(result, address)
@@ -239,6 +248,10 @@ class Driver:
     def cuStreamSynchronize(self, stream):
         while self.queues.get(stream):
             self.queues[stream].popleft()()
+
+    def cuStreamWriteValue64(self, stream, address, value, flags):
+        assert not low(flags) and not address % 8
+        self.queue(stream, lambda: self.view(address, "u8", 1).fill(value))
 
     def cuStreamIsCapturing(self, stream, status):
         put(status, stream in self.captures, c_int)

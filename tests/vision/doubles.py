@@ -69,6 +69,9 @@ class NvJpeg:
     def nvjpegJpegStateDestroy(self, state):
         assert state.value == 2
 
+    def nvjpegDecodeBatchedPreAllocate(self, handle, state, count, width, height, subsampling, output_format):
+        assert state.value == 2
+
     def nvjpegDecodeBatchedInitialize(self, handle, state, count, threads, output_format):
         self.batches[id(state)] = count.value
 

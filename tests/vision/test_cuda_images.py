@@ -1,5 +1,6 @@
 """Images on their way to the GPU: on the driver's double, and on a real one."""
 
+import gc
 import logging
 import threading
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.runtime.cuda.host_outputs import HostOutputs
 from tests.runtime.conftest import _double_library, double  # noqa: F401
 from tests.runtime.gpu_arrays import DlpackArray, InterfaceArray, Uploaded
 from tests.vision.doubles import NvJpeg, engine_on_double
@@ -49,6 +51,18 @@ def test_host_images_of_every_size_arrive_whole(engine):
         assert worst_difference(engine.run(images), images) <= 1
     assert len(engine.time_runs(runs=2, warmup=0)["upload"]) == 2
     assert len(engine.time_kernels(batches[0], runs=1)) == 1
+
+
+@pytest.mark.parametrize("all_cores_bytes", [0, 1 << 40])
+def test_both_ways_to_gather_rows_give_the_picture(engine, monkeypatch, all_cores_bytes):
+    monkeypatch.setattr("tensorkiln.runtime.cuda.image_upload.ALL_CORES_BYTES", all_cores_bytes)
+    monkeypatch.setattr("tensorkiln.runtime.cuda.image_upload.BAND_BYTES", 1000)
+    images = [noise(height, height * 4 // 3, 3) for height in (1, 9, 24, 36, 48, 72, 96, 100, 144)]
+    wide = noise(144, 200, 3)
+    images += [wide[::-1, 8:], wide[::2, :96, ::-1], wide[:, ::-1], np.broadcast_to(wide[:1, :96], (72, 96, 3))]
+    assert worst_difference(engine.run(images), images) <= 1
+    flipped = [image[..., ::-1].copy() for image in images]
+    assert worst_difference(engine.run(flipped, "rgb"), images) <= 1
 
 
 def test_gpu_arrays_are_read_in_place(engine):
@@ -101,8 +115,8 @@ def test_a_repeated_buffer_costs_no_copy_and_a_frame_only_its_sampled_rows(doubl
     monkeypatch.setattr(type(double), "cuMemcpyHtoDAsync", lambda d, a, b, n, s: sent.append(n) or d.copy(a, b, n, s))
     with engine_on_double(double) as engine:
         array = InterfaceArray(noise(9, 9, 3), stream=1)
-        for _ in range(3):
-            engine.run(array)
+        for each in (array, array, InterfaceArray(noise(9, 9, 3), stream=1)):
+            engine.run(each)
         assert len(sent) == 1
         for _ in range(2):
             engine.run(noise(1080, 1920, 3))
@@ -114,6 +128,12 @@ def nvjpeg(double, monkeypatch):  # noqa: F811
     library = NvJpeg(double)
     monkeypatch.setattr("tensorkiln.runtime.cuda.nvjpeg._library", lambda: library)
     return library
+
+
+def join_our_threads():
+    for thread in threading.enumerate():
+        if thread.name.startswith(("tensorkiln-nvjpeg", "tensorkiln-map", "tensorkiln-run", "tensorkiln-load")):
+            thread.join(20)
 
 
 def mapped(engine, files, **options):
@@ -131,20 +151,68 @@ def test_nvjpeg_gives_the_same_pictures_even_if_it_fails(double, nvjpeg):  # noq
             assert (nvjpeg.decoded - before >= 9) == (not nvjpeg.status)
 
 
-@pytest.mark.parametrize(("mode", "core_seconds", "wins"), [("RGB", 1e6, True), ("RGB", 0, False), ("BGR", 1e6, False)])
-def test_nvjpeg_is_chosen_only_if_it_is_right_and_faster(double, nvjpeg, monkeypatch, mode, core_seconds, wins):  # noqa: F811
-    ticks, nvjpeg.mode = iter(range(1000)), mode
-    monkeypatch.setattr("tensorkiln.runtime.decoding.TRIAL_AFTER", 8)
-    monkeypatch.setattr("time.thread_time", lambda: next(ticks) * core_seconds)
+@pytest.mark.parametrize("mode", ["RGB", "BGR"])
+def test_nvjpeg_gets_batches_only_if_it_is_right(double, nvjpeg, monkeypatch, mode):  # noqa: F811
+    nvjpeg.mode = mode
+    monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.TRIAL_AFTER", 8)
     files = [jpeg(70, 90, n) for n in range(8)]
     with engine_on_double(double) as engine:
-        expected = mapped(engine, files)
-        for thread in threading.enumerate():
-            if thread.name == "tensorkiln-nvjpeg":
-                thread.join()
+        expected = mapped(engine, files, decoder="opencv")
+        mapped(engine, files)
+        join_our_threads()
         before = nvjpeg.decoded
         assert np.abs(mapped(engine, files) - expected).max() <= 1
-        assert before and nvjpeg.decoded - before == 8 * wins
+        assert before and nvjpeg.decoded - before == 8 * (mode == "RGB")
+
+
+def test_both_decoders_share_a_long_job_of_mixed_items(engine, request, monkeypatch, tmp_path):
+    if "double" in request.fixturenames:
+        request.getfixturevalue("nvjpeg")
+    monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.TRIAL_AFTER", 8)
+    items = [jpeg(64 + n, 200 - n, n) for n in range(120)]
+    items[40:43] = noise(300, 500, 3), {"x": items[41]}, [items[42], noise(5, 5)]
+    expected = [engine.run(item)["y"] for item in items]
+    for _ in range(2):
+        *results, error = engine.map([*items, tmp_path / "missing.jpg"], 8, on_error="return")
+        assert "missing.jpg" in str(error)
+        assert max(np.abs(result["y"] - y).mean() for result, y in zip(results, expected, strict=True)) < 1.5
+    results = engine.map(items, 8)
+    next(results)
+    results.close()
+    assert len(list(engine.map(items[:20], 8))) == 20
+    join_our_threads()
+
+
+def test_large_outputs_are_the_callers_to_keep(engine):
+    batches = [noise(8, 24, 32, 3, seed=n) for n in range(12)]
+    addresses = {engine.run(batch)["y"].ctypes.data for batch in batches}
+    views = [engine.run(batch)["y"][1:] for batch in batches]
+    assert len(addresses) == 1
+    assert [view.base.flags.owndata for view in views] == [False] * 8 + [True] * 4
+    engine.close()
+    gc.collect()
+    for view, batch in zip(views, batches, strict=True):
+        np.testing.assert_array_equal(view, batch[1:].transpose(0, 3, 1, 2))
+
+
+def test_outputs_are_not_overwritten_under_a_forked_child(double):  # noqa: F811
+    with engine_on_double(double) as engine:
+        batch = noise(8, 24, 32, 3)
+        childs_view = memoryview(engine.run(batch)["y"].base)
+        before = bytes(childs_view)
+        HostOutputs.note_fork()
+        engine.run(~batch)
+        assert bytes(childs_view) == before
+
+
+def test_another_buffer_of_the_same_layout_is_read(engine):
+    images = [noise(20, 30, 3, seed=n) for n in range(5)]
+    arrays = [InterfaceArray(image, stream=1, offset=n) for n, image in enumerate(images)]
+    order = [0, 1, 2, 2, 3, 4, 0]
+    for outputs, n in zip([engine.run(arrays[n]) for n in order], order, strict=True):
+        assert worst_difference(on_host(outputs), [images[n]]) <= 1
+    for pair in ([0, 1], [2, 1]):
+        assert worst_difference(on_host(engine.run([arrays[n] for n in pair])), [images[n] for n in pair]) <= 1
 
 
 @pytest.mark.gpu

@@ -55,7 +55,6 @@ class Engine:
         self._pool = SessionPool(CONCURRENT_RUNS[kind])
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._decoder_verdicts: dict[Any, bool] = {}
         self._closed = False
         self._forks = forks.count
 
@@ -113,11 +112,11 @@ class Engine:
             batch_size: the most items in one run. By default, images fill the engine's batch and tensors run alone.
             max_wait: the seconds that an item from a live source waits for others to join it.
             on_error: for a bad item: "raise", "skip", or "return", which gives its InputError as its result.
-            decoder: for JPEGs: "opencv", "nvjpeg", or "auto", which takes nvJPEG if it proves faster.
+            decoder: for JPEGs: "opencv", "nvjpeg", or "auto", which uses both at once where it can.
         """
         from tensorkiln.runtime.mapping import Mapper
 
-        mapper = Mapper(self, self._signature, batch_size, decoder, self._decoder_verdicts)
+        mapper = Mapper(self, self._signature, batch_size, decoder, self._opened)
         return mapper.results(items, max_wait, on_error, array_channels)
 
     def context(self) -> Context:
@@ -194,6 +193,11 @@ class Engine:
         return f"<Engine on {self.device}, {self.precision}: {inputs} -> {outputs}>"
 
     def _new_session(self) -> Session:
+        self._opened()  # refuses a forked process, where the lock may never come free
+        with self._lock:
+            return self._opened().session()
+
+    def _opened(self) -> Backend:
         if self._forks != forks.count:
             raise forks.error()
         with self._lock:
@@ -202,8 +206,7 @@ class Engine:
             if self._backend is None:
                 self.device = resolve_device(self.device)
                 self._backend = open_backend(self.plan, self.device, self._signature)
-            backend: Backend = self._backend
-            return backend.session()
+            return self._backend
 
     @contextmanager
     def _borrowed(self, inputs: Any) -> Iterator[tuple[Session, list[Any]]]:

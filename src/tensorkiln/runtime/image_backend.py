@@ -18,6 +18,14 @@ class ImageBackend:
     def __init__(self, inner: Any, plan: Plan | CpuPlan, signature: Signature) -> None:
         self._inner, self._signature, self._kind = inner, signature, device_kind(plan)
         self._ports = [(port, Batches(plan, port.name)) for port in plan.images]
+        self.idle_routes: dict[Any, Any] = {}  # those of the last `map`, under its settings
+
+    @property
+    def gpu(self) -> Any:
+        return self._inner.gpu
+
+    def keep_routes(self, settings: Any, routes: Any) -> None:
+        self.idle_routes = {settings: routes}
 
     def session(self) -> Session:
         feeders: list[Feeder]
@@ -39,4 +47,5 @@ class ImageBackend:
         return ImageSession(session, self._signature, dict(zip((p.name for p, _ in self._ports), feeders, strict=True)))
 
     def close(self) -> None:
+        self.idle_routes.clear()
         self._inner.close()

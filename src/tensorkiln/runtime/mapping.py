@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +17,12 @@ from tensorkiln.plan.images import read_choice
 from tensorkiln.runtime import stacking
 from tensorkiln.runtime.backend import Outputs
 from tensorkiln.runtime.batches import Batches
-from tensorkiln.runtime.decoding import Decoder
+from tensorkiln.runtime.decoding import Route, Routes, load_images
 from tensorkiln.runtime.pipeline import Pipeline
 from tensorkiln.runtime.tensors import Signature, host_array
 from tensorkiln.runtime.workers import usable_cores
 from tensorkiln.vision.files import Video, image_files
+from tensorkiln.vision.tables import Placed
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.engine import Engine
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _GPU_RUNNERS = 3  # one uploads, one computes and one downloads
+_FINISHED_EARLY = 3  # batches that may wait for a slower one before them
 _LOADED_TOGETHER = 4  # a task for each item would cost a tenth of a small image's decoding
 
 
@@ -41,7 +43,12 @@ class _Done:
 
 class Mapper:
     def __init__(
-        self, engine: Engine, signature: Signature, batch_size: int | None, decoder: str, verdicts: dict[Any, bool]
+        self,
+        engine: Engine,
+        signature: Signature,
+        batch_size: int | None,
+        decoder: str,
+        open_backend: Callable[[], Any],
     ) -> None:
         self._engine, self._signature = engine, signature
         batches = Batches(engine.plan, signature.input_names[0]) if signature.inputs else None
@@ -56,7 +63,11 @@ class Mapper:
             )
         self._batch_size: int = int(batch_size)
         self._most, self._cores = most, usable_cores()
-        self._decoder = Decoder(decoder, engine.device, self._batch_size, self._cores, verdicts)
+        self._decoder = read_choice("decoder", decoder, ("auto", "opencv", "nvjpeg"))
+        self._is_cuda, self._open_backend = engine.device.startswith("cuda"), open_backend
+        if self._decoder == "nvjpeg" and not self._is_cuda:
+            raise InputError(f"nvJPEG decodes for a GPU, but this engine is on the device {engine.device!r}.")
+        self._routes: Routes | None = None
         self._order: str | None = None
 
     def results(self, items: Any, max_wait: float, on_error: str, array_channels: str | None) -> Iterator[Any]:
@@ -76,26 +87,51 @@ class Mapper:
         elif any(map(stacking.is_on_gpu, items)):  # they belong to this thread's streams, and running only queues them
             yield from map(self._run_alone, items)
             return
-        runners = _GPU_RUNNERS if self._engine.device.startswith("cuda") else 1
+        runners = _GPU_RUNNERS if self._is_cuda else 1
+        depth = runners + 1 + -(-2 * self._cores // self._batch_size) * bool(self._signature.images)
+        if self._is_cuda and self._signature.images:
+            backend, settings = self._open_backend(), (self._decoder, self._batch_size, self._cores)
+            self._routes = backend.idle_routes.pop(settings, None) or Routes(
+                backend.gpu, self._signature.images, *settings
+            )
+            runners = self._routes.most_at_once
+            depth = runners + _FINISHED_EARLY
         self._loaders = ThreadPoolExecutor(self._cores, "tensorkiln-load")
         self._runners = ThreadPoolExecutor(runners, "tensorkiln-run")
-        depth = runners + 1 + -(-2 * self._cores // self._batch_size) * bool(self._signature.images)
         try:
             yield from Pipeline(self._start, self._batch_size, depth).results(items, max_wait)
         finally:
             for pool in (self._loaders, self._runners):
                 pool.shutdown(wait=False, cancel_futures=True)
+        if self._routes is not None:  # after a job that was cut short, threads may still be using them
+            backend.keep_routes(settings, self._routes)
 
     def _secured(self, item: Any) -> Any:
         """A camera may write its next frame over this one."""
         return _Done(self._run_alone(item)) if stacking.is_on_gpu(item) else stacking.copied(item)
 
     def _start(self, items: Sequence[Any]) -> Future[list[Any]]:
-        step = min(-(-len(items) // self._cores), _LOADED_TOGETHER)
-        loading = [self._loaders.submit(self._load, items[at : at + step]) for at in range(0, len(items), step)]
-        return self._runners.submit(self._run, loading)
+        if (routes := self._routes) is None:
+            return self._runners.submit(self._run, self._start_loading(items, Route()), Route())
+        route = routes.take(items)
+        work = self._runners.submit(self._run_on_route, items, routes, route)
+        work.add_done_callback(lambda _: routes.give_back(route))
+        return work
 
-    def _load(self, items: Sequence[Any]) -> list[stacking.Loaded | _Done]:
+    def _run_on_route(self, items: Sequence[Any], routes: Routes, route: Route) -> list[Any]:
+        if route.decoder is not None:
+            items = routes.jpegs.decoded(items, route.decoder)
+            if len(items) > 1 and set(map(type, items)) == {Placed}:
+                with suppress(InputError):
+                    return stacking.shared_out(self._engine.run(items), [1] * len(items))
+        return self._run(self._start_loading(items, route), route)
+
+    def _start_loading(self, items: Sequence[Any], route: Route) -> list[Future[list[Any]]]:
+        step = min(-(-len(items) // self._cores), _LOADED_TOGETHER)
+        return [self._loaders.submit(self._load, items[at : at + step], route) for at in range(0, len(items), step)]
+
+    def _load(self, items: Sequence[Any], route: Route) -> list[stacking.Loaded | _Done]:
+        always_fit = self._engine.device == "cpu"
         signature, ports = self._signature, self._signature.images
         loaded: list[stacking.Loaded | _Done] = []
         for item in items:
@@ -103,7 +139,7 @@ class Mapper:
                 if type(item) is not _Done:
                     values = zip(signature.inputs, signature.input_values(item, self._order), strict=True)
                     item = {
-                        info.name: self._decoder.load(x, ports[info.name])
+                        info.name: load_images(x, ports[info.name], self._batch_size, always_fit, route.lane)
                         if info.name in ports
                         else host_array(x, info)
                         for info, x in values
@@ -113,9 +149,13 @@ class Mapper:
                 loaded.append(_Done(error))
         return loaded
 
-    def _run(self, loading: list[Future[list[Any]]]) -> list[Outputs | InputError]:
+    def _run(self, loading: list[Future[list[Any]]], route: Route) -> list[Outputs | InputError]:
+        for part in reversed(loading):
+            part.exception()  # even if one fails, the lane is theirs until all have ended
         items = [item for part in loading for item in part.result()]
         loading.clear()
+        if route.lane is not None:
+            route.lane.upload()
         waiting = [item for item in items if type(item) is not _Done]
         results = (result for group in stacking.groups(waiting, self._most) for result in self._run_together(group))
         return [item.result if type(item) is _Done else next(results) for item in items]
@@ -123,7 +163,7 @@ class Mapper:
     def _run_together(self, group: list[stacking.Loaded]) -> Sequence[Outputs | InputError]:
         if len(group) > 1:
             try:
-                return stacking.shared_out(self._engine.run(stacking.stacked(group)), group)
+                return stacking.shared_out(self._engine.run(stacking.stacked(group)), map(stacking.row_count, group))
             except InputError:
                 pass  # alone, only the items at fault fail
         return list(map(self._run_alone, group))

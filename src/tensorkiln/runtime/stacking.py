@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from tensorkiln.runtime.images import ImageOutputs, with_transforms
 # By input: an array, or a list of pictures.
 Loaded = dict[str, Any]
 _DLPACK_HOST_DEVICES = (1, 3)  # plain and pinned
+_ON_HOST = (str, np.ndarray, bytes, os.PathLike)
 
 
 def is_on_gpu(item: Any) -> bool:
-    if isinstance(item, str | os.PathLike | bytes | np.ndarray):
+    if isinstance(item, _ON_HOST):
         return False
     if isinstance(item, Mapping | list | tuple):
         return any(map(is_on_gpu, item.values() if isinstance(item, Mapping) else item))
@@ -44,7 +46,7 @@ def groups(items: Sequence[Loaded], most_rows: int) -> Iterator[list[Loaded]]:
     group: list[Loaded] = []
     group_kind, group_rows = None, 0
     for item in items:
-        kind, rows = _kind(item), _rows(item)
+        kind, rows = _kind(item), row_count(item)
         if group and (kind is None or kind != group_kind or group_rows + rows > most_rows):
             yield group
             group, group_rows = [], 0
@@ -63,22 +65,27 @@ def stacked(group: Sequence[Loaded]) -> Loaded:
     }
 
 
-def shared_out(outputs: Outputs, group: Sequence[Loaded]) -> list[Outputs]:
-    results, end = [], 0
-    for item in group:
-        rows = slice(end, end := end + _rows(item))
-        own = {name: array[rows] for name, array in outputs.items()}
-        if isinstance(outputs, ImageOutputs):
-            own = with_transforms(own, {name: each[rows] for name, each in outputs.transforms_by_input.items()})
-        results.append(own)
-    return results
+def shared_out(outputs: Outputs, counts: Iterable[int]) -> list[Outputs]:
+    """The outputs of items that have these numbers of rows."""
+    spans = list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=0))))
+
+    def split(whole: Mapping[str, Any]) -> list[dict[str, Any]]:
+        parts: list[dict[str, Any]] = [{} for _ in spans]
+        for name, value in whole.items():
+            for part, span in zip(parts, spans, strict=True):
+                part[name] = value[span]
+        return parts
+
+    if isinstance(outputs, ImageOutputs):
+        return list(map(with_transforms, split(outputs), split(outputs.transforms_by_input)))
+    return split(outputs)
 
 
-def _rows(item: Loaded) -> int:
+def row_count(item: Loaded) -> int:
     """0 unless all its inputs have the same number."""
     counts = {len(value) if type(value) is list or value.ndim else 0 for value in item.values()}
     return counts.pop() if len(counts) == 1 else 0
 
 
 def _kind(item: Loaded) -> list[Any] | None:
-    return [value.shape[1:] for value in item.values() if type(value) is not list] if _rows(item) else None
+    return [value.shape[1:] for value in item.values() if type(value) is not list] if row_count(item) else None

@@ -20,6 +20,7 @@ IMAGE_ENDINGS = frozenset(
 )
 # Netpbm files of floats, or with another white than 255 or 65535. OpenCV would give them as nearly black.
 _UNSCALED = re.compile(rb"P[Ff]\s|P[56](?:(?:\s|#.*\n)+\d+){2}(?:\s|#.*\n)+(?!255\s|65535\s)\d")
+_FIRST_READ_BYTES = 127 << 10  # from 128 KiB, malloc asks the system for new pages
 
 FilePath = str | os.PathLike[str]
 Encoded = bytes | bytearray | memoryview
@@ -49,11 +50,14 @@ def image_files(folder: FilePath) -> list[Path]:
 
 
 def read_bytes(path: FilePath) -> bytes:
-    # Half the system calls of `open`. Each one passes the GIL around among all decoding threads.
+    # Fewer system calls than `open`. Each one passes the GIL around among all decoding threads.
     try:
         descriptor = os.open(os.path.expanduser(path), os.O_RDONLY | getattr(os, "O_BINARY", 0))  # noqa: PTH111
         try:
-            return os.read(descriptor, os.fstat(descriptor).st_size)
+            data = os.read(descriptor, _FIRST_READ_BYTES)
+            if len(data) == _FIRST_READ_BYTES:
+                data += os.read(descriptor, max(os.fstat(descriptor).st_size - len(data), 0))
+            return data
         finally:
             os.close(descriptor)
     except (OSError, ValueError) as error:

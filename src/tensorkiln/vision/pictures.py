@@ -63,7 +63,8 @@ def host_pictures(image: Any, order: str | None, port: ImagePort) -> list[Pictur
         raise InputError(f"An image for {port.name!r} can't be read as an array on the host: {error}") from error
     if array.dtype.kind in "OUS" or not array.ndim:
         raise InputError(f"Expected a path, encoded bytes or an array as an image, but got {type(image).__name__}.")
-    count, height, width, channels, order = image_shape(array.shape, array.dtype.name, order)
+    dtype = "uint8" if array.dtype.char == "B" else array.dtype.name  # the name takes microseconds
+    count, height, width, channels, order = image_shape(array.shape, dtype, order)
     transform = transform_for(port, height, width)
     return [Picture(pixels, order, transform) for pixels in array.reshape(count, height, width, channels)]
 

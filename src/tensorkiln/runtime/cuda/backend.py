@@ -23,7 +23,7 @@ from tensorkiln.runtime.tensors import Signature
 class CudaBackend:
     def __init__(self, plan: Plan, index: int, signature: Signature) -> None:
         discovery.check_fit(plan, discovery.gpu_target(index))
-        self._gpu = gpu = open_gpu(index)
+        self.gpu = gpu = open_gpu(index)
         self._plan = plan
         self._signature = signature
         self._schedules = [schedule(program.steps) for program in plan.programs]
@@ -33,7 +33,7 @@ class CudaBackend:
 
     def session(self) -> CudaSession:
         executor = Executor(
-            self._gpu,
+            self.gpu,
             self._plan,
             self._signature,
             self._schedules,
@@ -41,7 +41,7 @@ class CudaBackend:
             self._weights,
             self._weight_addresses,
         )
-        return CudaSession(self._gpu, self._signature, executor, self._outputs, self._plan.faults)
+        return CudaSession(self.gpu, self._signature, executor, self._outputs, self._plan.faults)
 
     def close(self) -> None:
         self._outputs.close()

@@ -170,7 +170,7 @@ class Dispatcher:
         shapes = self._executor.execute(prepared, addresses, stream, completion.word)
         self._mark(2, stream)
         pinned = {
-            info.name: pair.download(info, shape, stream)
+            info.name: pair.download(info, shape, stream, out is None)
             for info, pair, shape in zip(self._outputs, pairs, shapes, strict=True)
         }
         self._mark(3, stream)

@@ -12,16 +12,11 @@ from tensorkiln.runtime.batches import Batches
 from tensorkiln.runtime.cuda.foreign import Staged, Strided
 from tensorkiln.runtime.cuda.foreign_images import image_reader_for, image_strides
 from tensorkiln.runtime.cuda.image_upload import ParcelBuffers, Table
-from tensorkiln.runtime.cuda.nvjpeg import JpegBuffers
 from tensorkiln.runtime.cuda.session import CudaSession
 from tensorkiln.runtime.cuda.streams import is_capturing
-from tensorkiln.vision.jpeg import Jpeg
-from tensorkiln.vision.pictures import Picture, host_pictures, image_shape, listed
-from tensorkiln.vision.tables import BLANK, Parcel, Row, table_row
+from tensorkiln.vision.pictures import host_pictures, image_shape, listed
+from tensorkiln.vision.tables import BLANK, Parcel, Placed, table_row
 from tensorkiln.vision.transform import Transform, transform_for
-
-# Where a GPU image lies: its address, strides, channel order and transform.
-Located = tuple[int, tuple[int, ...], str, Transform]
 
 
 class GpuFeeder:
@@ -29,10 +24,13 @@ class GpuFeeder:
         self._port, self._batches = port, batches
         self._gpu, self._timeline, self._own = session.gpu, session.timeline, session.stream
         self._info = info
-        self._table = Table(self._gpu, batches.most)
-        self._parcels, self._jpegs = ParcelBuffers(self._gpu), JpegBuffers(self._gpu)
-        self._sent: tuple[int, list[Row]] | None = None  # the table on the GPU, and the stream that it went on
-        self._last: tuple[Any, Sequence[Transform], int] = None, (), 0  # the last call, if all was on the GPU
+        self._table, self._parcels = Table(self._gpu, batches.most), ParcelBuffers(self._gpu)
+        # Of the last call. The layout is None unless all was on the GPU.
+        self._layout: Any = None
+        self._addresses: list[int] = []
+        self._transforms: Sequence[Transform] = ()
+        self._shape = 0, len(TABLE_FIELDS)
+        self._to_red = 0  # from the first array's address to the one in its row
 
     def feed(self, images: Any, stream: int | None) -> tuple[Any, Sequence[Transform], int]:
         images, order = listed(images, self._port)
@@ -41,75 +39,71 @@ class GpuFeeder:
         try:
             if stream and stream != own:
                 _refuse_capture(stream)
-            arrays = [image_reader_for(type(image))(image, self._info, gpu.index, own) for image in images]
-            on_gpu = [array for array in arrays if array is not None]
-            streams = {view[2] for view, _, _ in on_gpu}
-            # The one stream that all arrays are on, or else ours. None: ours, which their owners don't wait for.
-            ready_on = next(iter(streams)) if len(streams) == 1 and len(on_gpu) == len(arrays) else own
-            if ready_on == own and streams - {own}:
-                ready_on = None
-                for other in filter(lambda other: other not in (None, own), streams):
-                    _refuse_capture(other)
-                    self._timeline.order(other, own)  # type: ignore[arg-type]
-            # A camera or an allocator offers the same few buffers again and again.
-            key = order, ready_on, [(view[0], view[1], dtype, strides) for view, dtype, strides in on_gpu]
-            if key != self._last[0] or len(on_gpu) < len(arrays):
-                self._last = None, (), 0
-                transforms, batch = self._send(images, arrays, order, own if ready_on is None else ready_on)
-                self._last = key if len(on_gpu) == len(arrays) else None, transforms, batch
+            arrays, on_gpu, addresses, layout = [], [], [], []
+            for image in images:
+                array = image_reader_for(type(image))(image, self._info, gpu.index, own)
+                arrays.append(array)
+                if array is not None:
+                    (address, shape, ready_on, _), dtype, strides = array
+                    on_gpu.append(array)
+                    addresses.append(address)
+                    layout.append((shape, dtype, strides, order, ready_on))
+            if len(arrays) > 1 or not on_gpu:
+                ready_on = self._join({view[2] for view, _, _ in on_gpu}, len(on_gpu) == len(arrays))
+            stream = own if ready_on is None else ready_on
+            is_known = layout == self._layout and len(on_gpu) == len(arrays)
+            if not is_known or addresses != self._addresses:
+                if stream and stream != own:
+                    _refuse_capture(stream)
+                self._layout = None
+                self._timeline.follow(stream)
+                # A camera's next frame differs only in its address.
+                is_one = is_known and len(self._transforms) == 1
+                if not (is_one and self._table.point_at(addresses[0] + self._to_red, stream)):
+                    self._send(images, arrays, order, stream)
+                self._layout, self._addresses = layout if len(on_gpu) == len(arrays) else None, addresses
         finally:
             if switched:
                 gpu.leave()
-        _, transforms, batch = self._last
-        return Staged((self._table.address, (batch, len(TABLE_FIELDS)), ready_on, on_gpu)), transforms, batch
+        return Staged((self._table.address, self._shape, ready_on, on_gpu)), self._transforms, self._shape[0]
 
-    def _send(
-        self, images: Sequence[Any], arrays: list[Strided | None], order: str | None, stream: int
-    ) -> tuple[Sequence[Transform], int]:
+    def _join(self, streams: set[int | None], is_all_on_gpu: bool) -> int | None:
+        """The one stream that all arrays are on, or else ours. None: ours, which their owners don't wait for."""
+        if len(streams) == 1 and is_all_on_gpu:
+            return streams.pop()
+        for other in streams:
+            if other is not None and other != self._own:
+                _refuse_capture(other)
+                self._timeline.order(other, self._own)
+        return None if streams - {self._own} else self._own
+
+    def _send(self, images: Sequence[Any], arrays: list[Strided | None], order: str | None, stream: int) -> None:
         items: list[Any] = []
         for image, array in zip(images, arrays, strict=True):
-            if array is not None:
-                items += self._located(array, order)
+            if type(image) is Placed:
+                items.append(image)
             else:
-                items += [image] if type(image) is Jpeg else host_pictures(image, order, self._port)
+                items += host_pictures(image, order, self._port) if array is None else self._placed(array, order)
         batch = self._batches.holding(len(items))
-        transforms = tuple(item[3] if type(item) is tuple else item.transform for item in items)
-        if stream != self._own:
-            _refuse_capture(stream)
-        if None in arrays:
+        if places := [place for place, item in enumerate(items) if type(item) is not Placed]:
             self._timeline.last.settle()  # it may still be reading the buffers
-            rows = self._upload(items, stream)
-        else:
-            rows = [table_row(*item) for item in items]
-        rows += [BLANK] * (batch - len(rows))
-        if self._sent != (stream, rows):
-            self._sent = None
-            self._timeline.last.event.hold_back(stream)
-            self._table.send(rows, stream)
-            self._sent = stream, rows
-        return transforms, batch
+            parcels = [Parcel(items[place], self._port) for place in places]
+            for place, parcel, address in zip(places, parcels, self._parcels.send(parcels, stream), strict=True):
+                items[place] = Placed(parcel.row(address), items[place].transform)
+        rows, self._transforms = zip(*items, strict=True)
+        self._table.send([*rows, *[BLANK] * (batch - len(rows))], stream)
+        self._shape = batch, len(TABLE_FIELDS)
+        if arrays[0] is not None:
+            self._to_red = rows[0][0] - arrays[0][0][0]
 
-    def _located(self, array: Strided, order: str | None) -> list[Located]:
+    def _placed(self, array: Strided, order: str | None) -> list[Placed]:
         (address, shape, _, _), dtype, strides = array
         count, height, width, _, order = image_shape(shape, str(dtype), order)
         step, *inner = image_strides(shape, strides)
         transform = transform_for(self._port, height, width)
-        return [(address + place * step, tuple(inner), order, transform) for place in range(count)]
-
-    def _upload(self, items: list[Any], stream: int) -> list[Row]:
-        if places := [place for place, item in enumerate(items) if type(item) is Jpeg]:
-            decoded = self._jpegs.decode([items[place] for place in places], stream)
-            for number, place in enumerate(places):
-                jpeg = items[place]
-                items[place] = (*decoded[number], "rgb", jpeg.transform) if decoded else jpeg.picture()
-        parcels = {place: Parcel(item, self._port) for place, item in enumerate(items) if type(item) is Picture}
-        addresses = dict(zip(parcels, self._parcels.send(list(parcels.values()), stream), strict=True))
-        return [
-            parcels[place].row(addresses[place]) if place in parcels else table_row(*item)
-            for place, item in enumerate(items)
-        ]
+        return [Placed(table_row(address + n * step, inner, order, transform), transform) for n in range(count)]
 
 
-def _refuse_capture(stream: int | None) -> None:
+def _refuse_capture(stream: int) -> None:
     if stream and is_capturing(stream):
         raise InputError("An engine that takes images can't be captured in a graph: it describes them on each run.")

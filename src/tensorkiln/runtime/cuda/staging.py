@@ -15,12 +15,16 @@ from tensorkiln.plan.signature import Dimensions, TensorInfo
 from tensorkiln.runtime.backend import Outputs
 from tensorkiln.runtime.cuda.driver import call, cu
 from tensorkiln.runtime.cuda.gpu import Gpu
+from tensorkiln.runtime.cuda.host_outputs import HostOutputs
 from tensorkiln.runtime.cuda.memory import DeviceMemory, PinnedMemory
 from tensorkiln.runtime.cuda.timeline import Completion
 
 # One core copies far slower than the bus, so a large array is pinned in pieces, each sent as soon as it is ready.
 PIECE_BYTES = 2 << 20
-copiers = ThreadPoolExecutor(4, "tensorkiln-copy")
+_copiers = ThreadPoolExecutor(4, "tensorkiln-copy")
+
+# Where an output will be, and the buffer that it must then leave. With none, the array is the caller's to keep.
+Arriving = tuple[np.ndarray, PinnedMemory | None]
 
 
 class BufferPair:
@@ -30,6 +34,7 @@ class BufferPair:
         self._gpu = gpu
         self._device: DeviceMemory | None = None
         self._host: PinnedMemory | None = None
+        self._outputs = HostOutputs(gpu)
 
     def device_address(self, nbytes: int) -> int:
         if self._device is None or self._device.nbytes < nbytes:
@@ -53,7 +58,7 @@ class BufferPair:
             host.array[start : start + piece.size] = piece
             return start, piece.size
 
-        for start, nbytes in copiers.map(pin, range(0, source.size, PIECE_BYTES)):
+        for start, nbytes in _copiers.map(pin, range(0, source.size, PIECE_BYTES)):
             call(cu.cuMemcpyHtoDAsync, address + start, host.address + start, nbytes, stream)
         return address
 
@@ -64,13 +69,17 @@ class BufferPair:
             call(cu.cuMemcpyDtoDAsync, address, source, nbytes, stream)
         return address
 
-    def download(self, info: TensorInfo, shape: Dimensions, stream: int) -> tuple[np.ndarray, PinnedMemory]:
-        """Queue a copy to the host. Gives a view of where it will be, and the memory behind that view."""
+    def download(self, info: TensorInfo, shape: Dimensions, stream: int, may_lend: bool) -> Arriving:
+        """Queue a copy to the host."""
         nbytes = math.prod(shape) * info.dtype.itemsize
-        host = self._pinned(nbytes)
+        if may_lend and (lent := self._outputs.lend(shape, info.dtype, _with_slack(nbytes))):
+            (array, address), host = lent, None
+        else:
+            host = self._pinned(nbytes)
+            array, address = _typed(host, info.dtype, shape), host.address
         if nbytes:
-            call(cu.cuMemcpyDtoHAsync, host.address, self.device_address(nbytes), nbytes, stream)
-        return _typed(host, info.dtype, shape), host
+            call(cu.cuMemcpyDtoHAsync, address, self.device_address(nbytes), nbytes, stream)
+        return array, host
 
     def _pinned(self, nbytes: int) -> PinnedMemory:
         if self._host is None or self._host.array.size < nbytes:
@@ -82,9 +91,7 @@ class BufferPair:
 class Download:
     """Outputs on their way to the host."""
 
-    def __init__(
-        self, pinned: dict[str, tuple[np.ndarray, PinnedMemory]], out: Sequence[Any] | None, completion: Completion
-    ) -> None:
+    def __init__(self, pinned: dict[str, Arriving], out: Sequence[Any] | None, completion: Completion) -> None:
         self._pinned = pinned
         self._out = out
         self._completion = completion
@@ -96,11 +103,15 @@ class Download:
         with self._lock:
             if not self._pinned:
                 return
-            for place, (name, (array, _)) in enumerate(self._pinned.items()):
-                self._outputs[name] = _resident_like(array) if self._out is None else self._out[place]
+            for place, (name, (array, buffer)) in enumerate(self._pinned.items()):
+                if self._out is not None:
+                    self._outputs[name] = self._out[place]
+                else:
+                    self._outputs[name] = array if buffer is None else _resident_like(array)
             self._completion.settle()
-            for name, (array, _) in self._pinned.items():
-                self._outputs[name][...] = array
+            for name, (array, buffer) in self._pinned.items():
+                if buffer is not None:
+                    self._outputs[name][...] = array
             self._pinned = {}
 
     def result(self) -> Outputs:

@@ -86,12 +86,15 @@ class Timeline:
         self._stream: int | None = None
         self._handover = Event(gpu)
 
-    def begin(self, stream: int) -> Completion:
-        """Put `stream` behind the last run. Record the completion's event after this one."""
-        last = self.last
+    def follow(self, stream: int) -> None:
+        """Put `stream` behind the last run."""
         if self._stream is not None and (stream != self._stream or stream == PER_THREAD_STREAM):
-            last.event.hold_back(stream)
-        if last.held is not None:
+            self.last.event.hold_back(stream)
+
+    def begin(self, stream: int) -> Completion:
+        """Start a run behind the last one. Record the completion's event after it."""
+        self.follow(stream)
+        if self.last.held is not None:
             self._let_go()
         place = (self._place + 1) % DEPTH
         old = self._ring[place]
