@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import threading
 from argparse import Namespace
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -100,9 +99,7 @@ def measure(root: Path, options: Namespace) -> Figures:
     with tk.load(root / "resnet50.engine") as engine:
         ours = partial(_logits, engine, paths)
         figures.add(f"{OURS}, on the first pass of a new engine", rate(ours, passes=1)[0], "images/s")
-        for thread in threading.enumerate():
-            if thread.name == "tensorkiln-nvjpeg":
-                thread.join()
+        settings.wait_for_decoders()
         our_rate, logits = rate(ours)
         figures.add(OURS, our_rate, "images/s")
         if options.device == "cuda" and not options.no_settings:

@@ -1,5 +1,6 @@
 """Other values of the runtime's own settings, to tell which suit a machine."""
 
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +16,7 @@ from tensorkiln.runtime import decoding
 
 _BAND_KIB = (384, 768, 4096)
 # Batches at once for nvJPEG, and for OpenCV beside it.
-_BATCHES = ((1, 0), (3, 0), (5, 0), (8, 0), (3, 2), (5, 1), (5, 2), (5, 3), (8, 1), (8, 2))
+_BATCHES = ((1, 0), (2, 0), (3, 0), (5, 0), (7, 0), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
 
 
 def for_frames(figures: Figures, engine: tk.Engine, next_frame: Callable[[], np.ndarray]) -> None:
@@ -64,15 +65,13 @@ def _gathering_alone(next_frame: Callable[[], np.ndarray]) -> dict[str, float]:
 
 def for_folders(figures: Figures, engine: tk.Engine, paths: list[Path]) -> None:
     """Needs an engine that has just mapped JPEGs. Making decoders takes long, so all settings share one set."""
-    from tensorkiln.runtime.cuda.nvjpeg import JpegDecoder
-
     (routes,) = engine._backend.idle_routes.values()
     if not routes.jpegs.is_in_use:
         return
     usual, half = routes.jpegs.free, paths[: len(paths) // 2]
-    decoders = usual + [JpegDecoder(engine._backend.gpu) for _ in range(max(_BATCHES)[0] - len(usual))]
-    for decoder in decoders:
-        routes.jpegs.decoded(paths[: engine.inputs[0].ranges[0].max[0]], decoder)
+    batch = paths[: engine.inputs[0].ranges[0].max[0]]
+    decoders = usual + [routes.jpegs.new_decoder(batch) for _ in range(max(_BATCHES)[0] - len(usual))]
+    wait_for_decoders()
 
     def time_setting(name: str, nvjpeg: int, opencv: int, items: list) -> None:
         routes.jpegs.free = decoders[:nvjpeg]
@@ -82,6 +81,12 @@ def for_folders(figures: Figures, engine: tk.Engine, paths: list[Path]) -> None:
 
     for nvjpeg, opencv in _BATCHES:
         time_setting("", nvjpeg, opencv, half if nvjpeg > 1 else half[: len(half) // 4])
-    files = [path.read_bytes() for path in half[:256]]
-    time_setting("files in memory, ", decoding.NVJPEG_BATCHES, 0, files * (len(half) // len(files)))
+    for decoder in decoders:
+        decoder.reader.uses_process = False
+    time_setting("read by threads: ", decoding.NVJPEG_BATCHES, 0, half)
     routes.jpegs.free = usual
+
+
+def wait_for_decoders() -> None:
+    while starting := [thread for thread in threading.enumerate() if thread.name == "tensorkiln-nvjpeg"]:
+        starting[0].join()

@@ -97,7 +97,7 @@ def test_other_inputs_and_outputs_of_varying_shapes(run):
         ((*BUILD, "empty"), "has no images"),
         ((*BUILD, "photos", "--labels", "photos/notes.txt"), "3 classes, but .* 1 lines"),
         ((*BUILD, "photos", "--labels", "wide.txt"), "UTF-8"),
-        ((*BUILD, "photos", "-o", "all.csv"), "jsonl or .npz"),
+        ((*BUILD, "photos", "-o", "all.csv"), "ends in .jsonl"),
         ((*BUILD, "photos", "-o", "nowhere/all.npz"), "Can't write"),
     ],
 )

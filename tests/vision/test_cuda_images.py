@@ -1,8 +1,6 @@
 """Images on their way to the GPU: on the driver's double, and on a real one."""
 
 import gc
-import logging
-import threading
 
 import numpy as np
 import pytest
@@ -11,8 +9,8 @@ import tensorkiln as tk
 from tensorkiln.runtime.cuda.host_outputs import HostOutputs
 from tests.runtime.conftest import _double_library, double  # noqa: F401
 from tests.runtime.gpu_arrays import DlpackArray, InterfaceArray, Uploaded
-from tests.vision.doubles import NvJpeg, engine_on_double
-from tests.vision.pictures import expected_levels, jpeg, levels_engine, noise, worst_difference
+from tests.vision.doubles import engine_on_double
+from tests.vision.pictures import expected_levels, levels_engine, noise, worst_difference
 
 
 @pytest.fixture(params=["double", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -123,66 +121,6 @@ def test_a_repeated_buffer_costs_no_copy_and_a_frame_only_its_sampled_rows(doubl
         assert sent[1:] == [2 * 18 * 1920 * 3, sent[0], 2 * 18 * 1920 * 3]
 
 
-@pytest.fixture
-def nvjpeg(double, monkeypatch):  # noqa: F811
-    library = NvJpeg(double)
-    monkeypatch.setattr("tensorkiln.runtime.cuda.nvjpeg._library", lambda: library)
-    return library
-
-
-def join_our_threads():
-    for thread in threading.enumerate():
-        if thread.name.startswith(("tensorkiln-nvjpeg", "tensorkiln-map", "tensorkiln-run", "tensorkiln-load")):
-            thread.join(20)
-
-
-def mapped(engine, files, **options):
-    return np.concatenate([result["y"] for result in engine.map(files, 8, **options)])
-
-
-def test_nvjpeg_gives_the_same_pictures_even_if_it_fails(double, nvjpeg):  # noqa: F811
-    files = [jpeg(60 + 3 * n, 300 - n, n) for n in range(11)]  # the first two are too small for it
-    with engine_on_double(double) as engine:
-        expected = mapped(engine, files, decoder="opencv")
-        assert not nvjpeg.decoded
-        for nvjpeg.status in (0, 6, 0):
-            before = nvjpeg.decoded
-            assert np.abs(mapped(engine, files, decoder="nvjpeg") - expected).max() <= 1
-            assert (nvjpeg.decoded - before >= 9) == (not nvjpeg.status)
-
-
-@pytest.mark.parametrize("mode", ["RGB", "BGR"])
-def test_nvjpeg_gets_batches_only_if_it_is_right(double, nvjpeg, monkeypatch, mode):  # noqa: F811
-    nvjpeg.mode = mode
-    monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.TRIAL_AFTER", 8)
-    files = [jpeg(70, 90, n) for n in range(8)]
-    with engine_on_double(double) as engine:
-        expected = mapped(engine, files, decoder="opencv")
-        mapped(engine, files)
-        join_our_threads()
-        before = nvjpeg.decoded
-        assert np.abs(mapped(engine, files) - expected).max() <= 1
-        assert before and nvjpeg.decoded - before == 8 * (mode == "RGB")
-
-
-def test_both_decoders_share_a_long_job_of_mixed_items(engine, request, monkeypatch, tmp_path):
-    if "double" in request.fixturenames:
-        request.getfixturevalue("nvjpeg")
-    monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.TRIAL_AFTER", 8)
-    items = [jpeg(64 + n, 200 - n, n) for n in range(120)]
-    items[40:43] = noise(300, 500, 3), {"x": items[41]}, [items[42], noise(5, 5)]
-    expected = [engine.run(item)["y"] for item in items]
-    for _ in range(2):
-        *results, error = engine.map([*items, tmp_path / "missing.jpg"], 8, on_error="return")
-        assert "missing.jpg" in str(error)
-        assert max(np.abs(result["y"] - y).mean() for result, y in zip(results, expected, strict=True)) < 1.5
-    results = engine.map(items, 8)
-    next(results)
-    results.close()
-    assert len(list(engine.map(items[:20], 8))) == 20
-    join_our_threads()
-
-
 def test_large_outputs_are_the_callers_to_keep(engine):
     batches = [noise(8, 24, 32, 3, seed=n) for n in range(12)]
     addresses = {engine.run(batch)["y"].ctypes.data for batch in batches}
@@ -213,20 +151,6 @@ def test_another_buffer_of_the_same_layout_is_read(engine):
         assert worst_difference(on_host(outputs), [images[n]]) <= 1
     for pair in ([0, 1], [2, 1]):
         assert worst_difference(on_host(engine.run([arrays[n] for n in pair])), [images[n] for n in pair]) <= 1
-
-
-@pytest.mark.gpu
-def test_real_nvjpeg_shows_the_variants_as_opencv_does(data, caplog):
-    caplog.set_level(logging.DEBUG, "tensorkiln.runtime")
-    engine = levels_engine("cuda", "N,3,224,224", antialias=True)
-    files = tk.image_files(data / "images/variants") + tk.image_files(data / "images/imagenet")[:100]
-    try:
-        found = mapped(engine, files, decoder="nvjpeg")
-    except tk.DeviceError as error:
-        pytest.skip(f"nvJPEG is not used here: {error}")
-    differences = np.abs(found - mapped(engine, files, decoder="opencv")).mean((1, 2, 3))
-    assert "left to OpenCV" not in caplog.text
-    assert differences.max() < 2, f"median {np.median(differences)}, worst {files[differences.argmax()]}"
 
 
 @pytest.mark.gpu

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from tensorkiln.runtime.cuda.nvjpeg import JpegDecoder
 
 HOST_BATCH_BYTES = 256 << 20  # for a batch of decoded images. Larger ones are resized at once, which bounds memory.
-# Batches at work at one time. Those of nvJPEG spend about half of it on reading files and on the network.
-NVJPEG_BATCHES, OPENCV_BATCHES_BESIDE = 5, 2
+# Batches at work at one time. Each of nvJPEG's also reads its files and runs the network, so it takes several.
+NVJPEG_BATCHES, OPENCV_BATCHES_BESIDE = 5, 1
 _OPENCV_BATCHES_ALONE = 4  # one decodes, one uploads, one computes and one downloads
 _LEAST_NVJPEG_BATCH = 8
+LEAST_CORES_BESIDE = 12  # with fewer, nvJPEG's batches would wait for OpenCV's, since results come in order
 
 
 class Route(NamedTuple):
@@ -42,6 +43,7 @@ class Routes:
         self._insists = decoder == "nvjpeg"
         self._may_use_nvjpeg = self._insists or (decoder == "auto" and batch_size >= _LEAST_NVJPEG_BATCH)
         self._opencv_alone = _OPENCV_BATCHES_ALONE + cores // batch_size
+        self._uses_both = not self._insists and cores >= LEAST_CORES_BESIDE
         self._opencv_busy = 0
         self._new_lane = partial(Lane, gpu)
         self._lanes: list[Lane] = []
@@ -76,7 +78,7 @@ class Routes:
     def _opencv_limit(self) -> int:
         if not self.jpegs.is_in_use:
             return self._opencv_alone
-        return 0 if self._insists else OPENCV_BATCHES_BESIDE
+        return OPENCV_BATCHES_BESIDE if self._uses_both else 0
 
 
 def load_images(images: Any, port: ImagePort, batch_size: int, always_fit: bool, lane: Lane | None) -> list[Any]:

@@ -43,7 +43,9 @@ class RemoteTraceback(Exception):
 class Worker:
     """One subprocess. It starts at the first call, and again after it has died."""
 
-    def __init__(self, environment: Environment | None = None) -> None:
+    def __init__(self, environment: Environment | None = None, descriptors: Iterable[int] = ()) -> None:
+        """The process inherits `descriptors`, under the same numbers."""
+        self._descriptors = list(descriptors)
         self._environment = {**_DEFAULTS, **(environment or {})}
         self._lock = threading.RLock()
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
@@ -95,7 +97,7 @@ class Worker:
             process = subprocess.Popen(
                 [sys.executable, "-m", "tensorkiln.runtime.worker_main", str(theirs.fileno())],
                 env={name: value for name, value in variables.items() if value is not None},
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *self._descriptors],
                 stdin=subprocess.PIPE,
                 stdout=_STDERR,  # the parent's stdout may be JSON
                 bufsize=0,

@@ -65,11 +65,10 @@ def read_bytes(path: FilePath) -> bytes:
         raise InputError(f"The image {os.fspath(path)!r} can't be read: {reason}.") from error
 
 
-def decode(source: FilePath | Encoded, data: Encoded | None = None) -> np.ndarray:
-    """Upright 8-bit BGR, without alpha. `data` is the file's content, where that has been read already."""
+def decode(source: FilePath | Encoded) -> np.ndarray:
+    """Upright 8-bit BGR, without alpha."""
     cv2 = library("cv2")
-    if data is None:
-        data = source if isinstance(source, Encoded) else read_bytes(source)
+    data = source if isinstance(source, Encoded) else read_bytes(source)
     reason = "its values have neither 8 nor 16 bits"
     if not _UNSCALED.match(data):
         reason = "it is damaged, too large, or in an unknown format"

@@ -4,11 +4,6 @@ from __future__ import annotations
 
 import re
 import struct
-from typing import NamedTuple
-
-from tensorkiln.vision.files import Encoded, FilePath, decode
-from tensorkiln.vision.pictures import Picture
-from tensorkiln.vision.transform import Transform
 
 _BASELINE, _HUFFMAN, _SCAN, _QUANTIZERS, _RESTARTS, _EXIF, _ADOBE, _COMMENT = b"\xc0\xc4\xda\xdb\xdd\xe1\xee\xfe"
 _HARMLESS = frozenset([_HUFFMAN, _QUANTIZERS, _RESTARTS, _COMMENT, *range(0xE0, 0xF0)]) - {_ADOBE}
@@ -17,17 +12,6 @@ _PLAIN_FRAME = re.compile(rb"\x08(....)\x03\x01[\x11\x21\x22].\x02\x11.\x03\x11.
 # Anything like EXIF's orientation tag, in either byte order, with a value other than "upright".
 _TURNED = re.compile(rb"\x01\x12\0(?!\x03\0\0\0\x01\0\x01)[\x01-\x0c]|\x12\x01(?!\x03\0\x01\0\0\0\x01\0)[\x01-\x0c]\0")
 _SIDES = range(64, 8193)
-
-
-class Jpeg(NamedTuple):
-    """A picture that is still encoded."""
-
-    data: bytes
-    source: FilePath | Encoded
-    transform: Transform
-
-    def picture(self) -> Picture:
-        return Picture(decode(self.source, self.data), "bgr", self.transform)
 
 
 def plain_size(data: bytes) -> tuple[int, int] | None:

@@ -8,18 +8,18 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln.errors import DeviceError, InputError
+from tensorkiln.errors import DeviceError
 from tensorkiln.plan.images import ImagePort
 from tensorkiln.runtime.cuda.gpu import Gpu
-from tensorkiln.runtime.cuda.nvjpeg import JpegDecoder
-from tensorkiln.vision.files import read_bytes
-from tensorkiln.vision.jpeg import Jpeg, plain_size
+from tensorkiln.runtime.cuda.nvjpeg import Jpeg, JpegDecoder
+from tensorkiln.runtime.jpeg_reader import JpegReader
 from tensorkiln.vision.transform import transform_for
 
 log = logging.getLogger(__name__)
 
 BATCH_BYTES = 512 << 20  # for one decoder's pictures
 TRIAL_AFTER = 512  # images. Starting nvJPEG takes longer than a short job.
+_SAMPLES = 16
 _ENCODED = (str, bytes, os.PathLike)
 
 
@@ -31,6 +31,7 @@ class JpegDecoders:
         self._most_pixels = BATCH_BYTES // (3 * batch_size)
         self._is_tried = False
         self._seen = 0
+        self._difference = 0.0
 
     def consider(self, items: Sequence[Any], at_once: bool) -> None:
         """See a batch go by, and in time try nvJPEG on one: beside the job, or `at_once`, which raises its errors."""
@@ -45,7 +46,7 @@ class JpegDecoders:
 
     def decoded(self, items: Sequence[Any], decoder: JpegDecoder) -> Sequence[Any]:
         """The items, with their plain JPEGs on the GPU. If nvJPEG fails on any, they are all left as they are."""
-        if not (found := self._plain_jpegs(items)):
+        if not (found := self._read(items, decoder.reader)):
             return items
         try:
             pictures = decoder.decode(list(found.values()))
@@ -57,37 +58,41 @@ class JpegDecoders:
             items[place] = {**items[place], name: placed} if type(items[place]) is dict else placed
         return items
 
-    def _plain_jpegs(self, items: Sequence[Any]) -> dict[tuple[int, str], Jpeg]:
-        """By item and input."""
-        found = {}
-        for name, port in self._ports.items():
+    def _read(self, items: Sequence[Any], reader: JpegReader) -> dict[tuple[int, str], Jpeg]:
+        """The plain JPEGs, by item and input."""
+        sources = {}
+        for name in self._ports:
             for place, item in enumerate(items):
-                source = item.get(name) if type(item) is dict else item
-                if not isinstance(source, _ENCODED):
-                    continue
-                try:
-                    data = source if isinstance(source, bytes) else read_bytes(source)
-                except InputError:
-                    continue  # it is reported when OpenCV's threads get to it
-                if (size := plain_size(data)) and size[0] * size[1] <= self._most_pixels:
-                    found[place, name] = Jpeg(data, source, transform_for(port, *size))
-        return found
+                if isinstance(source := item.get(name) if type(item) is dict else item, _ENCODED):
+                    sources[place, name] = source
+        jpegs = {}
+        for key, found in zip(sources, reader.read(list(sources.values())) if sources else (), strict=True):
+            if found:
+                start, nbytes, height, width = found
+                jpegs[key] = Jpeg(start, nbytes, transform_for(self._ports[key[1]], height, width))
+        return jpegs
+
+    def new_decoder(self, items: Sequence[Any], samples: int = 1) -> JpegDecoder | None:
+        """One that has proved right on a few of these, and has allocated for them. None if none is a plain JPEG."""
+        reader = JpegReader(self._most_pixels)
+        if not (jpegs := list(self._read(items, reader).values())):
+            return None
+        decoder = JpegDecoder(self._gpu, reader)
+        self._difference = max(self._difference, decoder.check(jpegs, samples))
+        threading.Thread(target=reader.start_process, name="tensorkiln-nvjpeg", daemon=True).start()
+        return decoder
 
     def _try_to_open(self, items: Sequence[Any]) -> None:
         try:
             self._open(items)
-        except DeviceError as error:
+        except (DeviceError, OSError) as error:
             log.info("%s %s", "nvJPEG has fewer decoders." if self.is_in_use else "JPEGs are decoded by OpenCV.", error)
 
     def _open(self, items: Sequence[Any]) -> None:
-        if not (jpegs := list(self._plain_jpegs(items).values())):
-            self._seen, self._is_tried = 0, False
-            return
-        for number in range(self._count):
-            decoder = JpegDecoder(self._gpu)
-            # The check also makes it allocate, before a batch has to wait for that.
-            difference = decoder.check(jpegs, 1 if number else 16)
+        for _ in range(self._count):
+            if (decoder := self.new_decoder(items, 1 if self.is_in_use else _SAMPLES)) is None:
+                self._seen, self._is_tried = 0, self.is_in_use
+                return
             self.free.append(decoder)
-            if not number:
-                self.is_in_use = True
-                log.info("nvJPEG takes batches. It differs from OpenCV by %.2f grey levels.", difference)
+            self.is_in_use = True
+        log.info("nvJPEG takes batches. It differs from OpenCV by %.2f grey levels.", self._difference)

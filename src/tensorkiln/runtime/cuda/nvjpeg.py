@@ -6,10 +6,10 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,24 @@ from tensorkiln.runtime.cuda.driver import call, cu
 from tensorkiln.runtime.cuda.gpu import Gpu, Resource
 from tensorkiln.runtime.cuda.memory import DeviceMemory
 from tensorkiln.runtime.cuda.streams import Stream
-from tensorkiln.vision.jpeg import Jpeg
+from tensorkiln.runtime.jpeg_reader import JpegReader
+from tensorkiln.vision.files import decode
 from tensorkiln.vision.tables import Placed, table_row
+from tensorkiln.vision.transform import Transform
 
-_BACKEND_HARDWARE, _OUTPUT_PLANAR_RGB, _FULL_CHROMA, _INTERPOLATE_CHROMA = 3, 3, 0, 1 << 5
+_BACKEND_HARDWARE, _INTERPOLATE_CHROMA = 3, 1 << 5
+_OUTPUT_PLANAR_RGB, _OUTPUT_INTERLEAVED_RGB, _FULL_CHROMA = 3, 5, 0
 _ROW_ALIGNMENT, _BLOCK = 256, 16
 # In grey levels, on average over an image. Decoders round, and enlarge the colour planes, in different ways.
 MOST_DIFFERENCE = 1.5
+
+
+class Jpeg(NamedTuple):
+    """A file in the memory of a decoder's reader."""
+
+    start: int
+    nbytes: int
+    transform: Transform
 
 
 @functools.cache
@@ -56,7 +67,8 @@ def _destroy(handles: tuple[c_void_p, c_void_p]) -> tuple[int]:
 class JpegDecoder:
     """nvJPEG's state with a stream and room for a batch. Several work side by side, each on one thread at a time."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, reader: JpegReader) -> None:
+        self.reader = reader
         self._gpu = gpu
         self._stream = Stream(gpu)
         self._count = 0  # of images that the decoder is set up for
@@ -77,8 +89,8 @@ class JpegDecoder:
         starts = self._memory.address + ends - 3 * planes
         outputs = np.zeros((count, 2, 4), np.int64)  # nvjpegImage_t: four addresses, then four pitches
         outputs[:, 0, :3], outputs[:, 1, :3] = starts[:, None] + planes[:, None] * np.arange(3), pitches[:, None]
-        data = (c_char_p * count)(*(jpeg.data for jpeg in jpegs))
-        lengths = (c_size_t * count)(*(len(jpeg.data) for jpeg in jpegs))
+        data = (c_void_p * count)(*[self.reader.address + jpeg.start for jpeg in jpegs])
+        lengths = (c_size_t * count)(*[jpeg.nbytes for jpeg in jpegs])
         ready_for, self._count = self._count, 0  # after a failure, it has to be set up again
         with self._gpu:
             try:
@@ -100,7 +112,7 @@ class JpegDecoder:
         for jpeg, placed in pairs[:: max(len(jpegs) // samples, 1)]:
             address, *strides = placed.row[:4]
             try:
-                expected = jpeg.picture().pixels[..., ::-1]
+                expected = decode(self.reader.pages[jpeg.start : jpeg.start + jpeg.nbytes])[..., ::-1]
             except Error as error:
                 raise DeviceError(f"nvJPEG gave a picture where OpenCV gives none. {error}") from error
             raw = self._memory.download(3 * strides[2], address - self._memory.address)
@@ -120,14 +132,6 @@ class JpegDecoder:
         _call("nvjpegJpegStateCreate", library, byref(state))
         # This gives the state a pool of memory, in place of allocations for each batch. It is only a hint.
         with suppress(DeviceError, AttributeError):
-            one = c_int(1)
-            _call(
-                "nvjpegDecodeBatchedPreAllocate",
-                *handles,
-                one,
-                one,
-                one,
-                c_int(_FULL_CHROMA),
-                c_int(_OUTPUT_PLANAR_RGB),
-            )
+            one_pixel = map(c_int, (1, 1, 1, _FULL_CHROMA, _OUTPUT_INTERLEAVED_RGB))
+            _call("nvjpegDecodeBatchedPreAllocate", *handles, *one_pixel)
         return handles
