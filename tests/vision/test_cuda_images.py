@@ -7,17 +7,9 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.runtime.cuda.host_outputs import HostOutputs
-from tests.runtime.conftest import _double_library, double  # noqa: F401
 from tests.runtime.gpu_arrays import DlpackArray, InterfaceArray, Uploaded
 from tests.vision.doubles import engine_on_double
 from tests.vision.pictures import expected_levels, levels_engine, noise, worst_difference
-
-
-@pytest.fixture(params=["double", pytest.param("gpu", marks=pytest.mark.gpu)])
-def engine(request):
-    made = levels_engine("cuda") if request.param == "gpu" else engine_on_double(request.getfixturevalue("double"))
-    with made:
-        yield made
 
 
 def on_host(outputs):
@@ -92,7 +84,7 @@ def test_runs_that_are_queued_together_keep_their_own_images(engine):
             assert worst_difference(on_host(outputs), [image]) <= 1
 
 
-def test_images_are_read_after_the_work_on_their_streams(double):  # noqa: F811
+def test_images_are_read_after_the_work_on_their_streams(double):
     with engine_on_double(double) as engine:
         for count in (1, 2, 1):
             images = [noise(24, 32, 3, seed=count + n) for n in range(count)]
@@ -108,7 +100,7 @@ def test_images_are_read_after_the_work_on_their_streams(double):  # noqa: F811
             assert worst_difference(on_host(outputs), images) == 0
 
 
-def test_a_repeated_buffer_costs_no_copy_and_a_frame_only_its_sampled_rows(double, monkeypatch):  # noqa: F811
+def test_a_repeated_buffer_costs_no_copy_and_a_frame_only_its_sampled_rows(double, monkeypatch):
     sent = []
     monkeypatch.setattr(type(double), "cuMemcpyHtoDAsync", lambda d, a, b, n, s: sent.append(n) or d.copy(a, b, n, s))
     with engine_on_double(double) as engine:
@@ -133,7 +125,7 @@ def test_large_outputs_are_the_callers_to_keep(engine):
         np.testing.assert_array_equal(view, batch[1:].transpose(0, 3, 1, 2))
 
 
-def test_outputs_are_not_overwritten_under_a_forked_child(double):  # noqa: F811
+def test_outputs_are_not_overwritten_under_a_forked_child(double):
     with engine_on_double(double) as engine:
         batch = noise(8, 24, 32, 3)
         childs_view = memoryview(engine.run(batch)["y"].base)

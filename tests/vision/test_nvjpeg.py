@@ -8,14 +8,12 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.runtime.jpeg_reader import JpegReader
-from tests.runtime.conftest import _double_library, double  # noqa: F401
 from tests.vision.doubles import NvJpeg, engine_on_double
 from tests.vision.pictures import jpeg, levels_engine, noise
-from tests.vision.test_cuda_images import engine  # noqa: F401
 
 
 @pytest.fixture
-def nvjpeg(double, monkeypatch):  # noqa: F811
+def nvjpeg(double, monkeypatch):
     library = NvJpeg(double)
     monkeypatch.setattr("tensorkiln.runtime.cuda.nvjpeg._library", lambda: library)
     monkeypatch.setattr("tensorkiln.runtime.decoding.NVJPEG_BATCHES", 2)
@@ -35,7 +33,7 @@ def mapped(engine, files, **options):
     return np.concatenate([result["y"] for result in engine.map(files, 8, **options)])
 
 
-def test_nvjpeg_gives_the_same_pictures_even_if_it_fails(double, nvjpeg):  # noqa: F811
+def test_nvjpeg_gives_the_same_pictures_even_if_it_fails(double, nvjpeg):
     files = [jpeg(60 + 3 * n, 300 - n, n) for n in range(11)]  # the first two are too small for it
     with engine_on_double(double) as engine:
         expected = mapped(engine, files, decoder="opencv")
@@ -47,7 +45,7 @@ def test_nvjpeg_gives_the_same_pictures_even_if_it_fails(double, nvjpeg):  # noq
 
 
 @pytest.mark.parametrize("mode", ["RGB", "BGR"])
-def test_nvjpeg_gets_batches_only_if_it_is_right(double, nvjpeg, monkeypatch, mode):  # noqa: F811
+def test_nvjpeg_gets_batches_only_if_it_is_right(double, nvjpeg, monkeypatch, mode):
     nvjpeg.mode = mode
     monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.TRIAL_AFTER", 8)
     files = [jpeg(70, 90, n) for n in range(8)]
@@ -60,7 +58,7 @@ def test_nvjpeg_gets_batches_only_if_it_is_right(double, nvjpeg, monkeypatch, mo
         assert before and nvjpeg.decoded - before == 8 * (mode == "RGB")
 
 
-def test_both_decoders_share_a_long_job_of_mixed_items(engine, request, monkeypatch, tmp_path):  # noqa: F811
+def test_both_decoders_share_a_long_job_of_mixed_items(engine, request, monkeypatch, tmp_path):
     if "double" in request.fixturenames:
         request.getfixturevalue("nvjpeg")
     monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.TRIAL_AFTER", 8)
@@ -83,7 +81,7 @@ def test_both_decoders_share_a_long_job_of_mixed_items(engine, request, monkeypa
     join_our_threads()
 
 
-def test_closing_an_engine_ends_its_readers(double, nvjpeg):  # noqa: F811
+def test_closing_an_engine_ends_its_readers(double, nvjpeg):
     with engine_on_double(double) as engine:
         mapped(engine, [jpeg(70, 90)] * 8, decoder="nvjpeg")
         join_our_threads()
