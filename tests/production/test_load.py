@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import sys
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tests.conftest import ROOT
 from tests.runtime import plans
 from tests.runtime.conftest import _double_library, double, engine_maker, on_double  # noqa: F401
 from tests.support import make_model
@@ -104,6 +106,16 @@ def test_cycles_of_load_and_close_leak_nothing(where, saved):
     before = usage(where)
     closed.extend(map(cycle, range(200)))  # the last are kept, so that only `close` can have freed theirs
     expect_no_growth(where, before)
+
+
+def test_threads_build_side_by_side():
+    script = """if True:
+        import sys, concurrent.futures, tensorkiln as tk
+        from tests.quantize.models import residual
+        sys.setswitchinterval(1e-5)
+        build = lambda n: tk.build(residual(), device="emulator", shapes={"N": tk.Range(1, 2, n)})
+        list(concurrent.futures.ThreadPoolExecutor(6).map(build, range(2, 8)))"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=200)  # a deadlock can't be interrupted
 
 
 @pytest.mark.gpu

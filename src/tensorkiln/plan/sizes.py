@@ -10,9 +10,11 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from numbers import Integral
 from typing import Any, Literal, Union
+
+from tensorkiln.plan.caching import cached_property
 
 Size = Union[int, "Expr"]
 Shape = tuple[Size, ...]
