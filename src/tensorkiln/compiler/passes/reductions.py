@@ -20,25 +20,36 @@ _LEAST_PART = 4096
 def split_long_reductions(graph: Graph, options: Options) -> Graph:
     """A few, very long rows are reduced in parts, side by side, and then the parts."""
     in_norms: set[Tensor] = set()
-    for tensor in filter(_is_row_reduction, graph.tensors()):
+    for tensor in filter(_is_long, graph.tensors()):
         behind = ancestors(tensor.inputs, lambda x: not isinstance(x.op, Elementwise))
         if earlier := [x for x in behind if x.op == tensor.op or (_is_row_reduction(x) and x.shape == tensor.shape)]:
             in_norms.update([tensor, *earlier])
 
     def rule(tensor: Tensor, original: Tensor) -> Tensor | None:
-        if not isinstance(tensor.op, Reduce) or tensor.op.window:
+        if not isinstance(tensor.op, Reduce) or not _is_long(tensor):
             return None
         (x,), axes = tensor.inputs, tensor.op.axes
-        rows = max(sizes.typical(tensor.size), 1)
-        programs = rows if axes == (x.rank - 1,) else -(-rows // _ROWS_TOGETHER)
-        work = sizes.typical(x.size) // programs
-        if 2 * programs > _PROGRAMS or work < (_LONG_IN_A_NORM if original in in_norms else _LONG):
+        programs, work = _programs_and_work(tensor, tensor.op)
+        if original in in_norms and work < _LONG_IN_A_NORM:
             return None
         axis = max(axes, key=lambda axis: sizes.typical(x.shape[axis]))
         parts = min(2 * _PROGRAMS // programs, work // _LEAST_PART, sizes.typical(x.shape[axis]) // 2)
         return _in_parts(tensor, tensor.op, axis, parts) if parts > 1 else None
 
     return graph.rewritten(rule)
+
+
+def _programs_and_work(tensor: Tensor, op: Reduce) -> tuple[int, int]:
+    (x,), rows = tensor.inputs, max(sizes.typical(tensor.size), 1)
+    programs = rows if op.axes == (x.rank - 1,) else -(-rows // _ROWS_TOGETHER)
+    return programs, sizes.typical(x.size) // programs
+
+
+def _is_long(tensor: Tensor) -> bool:
+    if not isinstance(tensor.op, Reduce) or tensor.op.window:
+        return False
+    programs, work = _programs_and_work(tensor, tensor.op)
+    return 2 * programs <= _PROGRAMS and work >= _LONG
 
 
 def _is_row_reduction(tensor: Tensor) -> bool:
