@@ -6,6 +6,7 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.compiler import merging
+from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
@@ -53,6 +54,25 @@ def use_gpu_tactics(monkeypatch, rng):
             return rng.sample(own(replace(self, options=options)), 1)
 
         monkeypatch.setattr(template, "tactics", tactics)
+
+
+def use_mapped_tactic(monkeypatch, number, **changes):
+    """Each product that can gets that one of an H100's TMA tactics. Gives a list that their drafts are added to."""
+    drafts = []
+
+    def tactics(self):
+        # With so few programs, each lasting one takes several tiles.
+        target = self.options.target
+        self.options = replace(self.options, target=replace(target, multiprocessors=2))
+        mapped = replace(self, options=replace(self.options, target=arch_target("sm_90"))).mapped_tactics()
+        if not mapped:
+            return Product.tactics(self)
+        tactic = replace(mapped[number], **changes)
+        drafts.append(self.draft(tactic))
+        return [tactic]
+
+    monkeypatch.setattr(MappedProduct, "tactics", tactics)
+    return drafts
 
 
 def use_merges(monkeypatch):

@@ -11,7 +11,7 @@ from tensorkiln.compiler.graph import constants, dtypes, indexing, primitives
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, scope
 from tensorkiln.compiler.kernels.attention import FlashAttention
 from tensorkiln.compiler.kernels.custom import HandWritten
-from tensorkiln.compiler.kernels.matmul import Product
+from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
 from tensorkiln.compiler.kernels.template import Template
@@ -55,7 +55,7 @@ class Lowering:
         kind: type[Template[Any]] = Pointwise
         match group.root.op:
             case primitives.MatMul():
-                kind = Product
+                kind = MappedProduct
             case primitives.Attention():
                 kind = FlashAttention
             case primitives.Reduce(window=False):

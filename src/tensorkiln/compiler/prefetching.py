@@ -30,4 +30,5 @@ def with_prefetches(drafts: Mapping[Template[Any], Draft], target: Target) -> di
 
 
 def _weights(draft: Draft) -> list[Pointer]:
-    return [x for x in draft.arguments if isinstance(x, Pointer) and x.buffer.space == "weight"]
+    buffers = (x.buffer for x in draft.arguments if isinstance(x, Pointer))
+    return [Pointer(buffer, "read") for buffer in buffers if buffer.space == "weight"]

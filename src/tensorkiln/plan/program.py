@@ -38,6 +38,16 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class MapFormat:
+    """How a compiled kernel wants one of its tensor maps."""
+
+    element: int  # a CUtensorMapDataType
+    itemsize: int
+    box: tuple[int, int]  # the rows and columns that one copy moves
+    swizzle: int  # a CUtensorMapSwizzle
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str  # of the entry function
     parameters: tuple[str, ...]  # Triton's type names: "*fp16", "i32", "i64". Pointers are 16-byte aligned.
@@ -47,6 +57,7 @@ class Kernel:
     shared_bytes: int = 0
     hidden_parameters: int = 0  # null pointers that the compiled kernel takes after its own
     overlaps: bool = False  # waits for its predecessors itself, so it may be launched programmatically
+    maps: tuple[MapFormat, ...] = ()  # of its first parameters, whose type names are like "tensordesc<fp16[128,64]>"
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,20 @@ class Pointer:
 
     buffer: Buffer
     access: Literal["read", "write", "fill", "update"]
+
+
+@dataclass(frozen=True)
+class TensorMap(Pointer):
+    """A matrix in a buffer, which the kernel reaches through the GPU's copy engine (TMA)."""
+
+    start: int  # bytes into the buffer
+    rows: Size
+    columns: int
+    stride: int  # elements from one row to the next
+
+    def matrix(self, address: int, rows: int) -> tuple[int, int, int, int]:
+        """Its own address, rows, columns and stride, with its buffer at `address`."""
+        return address + self.start, rows, self.columns, self.stride
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tensorkiln.errors import InputError
-from tensorkiln.plan.program import Buffer, If, Launch, Loop, Pointer, ReadSize, Require, SetSize, Step, walk
+from tensorkiln.plan.program import Buffer, If, Launch, Loop, Pointer, ReadSize, Require, SetSize, Step, TensorMap, walk
 from tensorkiln.plan.sizes import Size, evaluate, highest, substitute, variables
 
 Sizes = dict[str, int]
@@ -53,6 +53,7 @@ def schedule(steps: tuple[Step, ...], varying: set[str] | None = None) -> Schedu
         if isinstance(step, Launch):
             launches.append(step)
             used.update(_names(*step.grid, *(a for a in step.arguments if not isinstance(a, Pointer))))
+            used.update(_names(*(a.rows for a in step.arguments if isinstance(a, TensorMap))))
             sizing_buffers.update(_names(*(a.buffer.nbytes for a in step.arguments if isinstance(a, Pointer))))
             continue
         # A check, or a size that the launches so far don't use, can go ahead of them.

@@ -7,7 +7,7 @@ import math
 import textwrap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from tensorkiln.compiler.graph import dtypes
 from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
-from tensorkiln.plan.program import Buffer, Kernel, Pointer, Target
+from tensorkiln.plan.program import Buffer, Kernel, Pointer, Target, TensorMap
 from tensorkiln.plan.sizes import Size
 
 _IMPORTS = "import triton\nimport triton.language as tl\n\nfrom tensorkiln.compiler.kernels.device import maths\n"
@@ -63,6 +63,7 @@ class Code:
         self._blocks = [_Block(), _Block()]  # before and after the wait for earlier kernels
         self._numbers = itertools.count()
         self._pointers: dict[tuple[Buffer, np.dtype], tuple[str, set[str]]] = {}
+        self._maps: dict[tuple[TensorMap, str], str] = {}
         self._symbols: dict[Size, str] = {}
         self._floor = 0
         self._is_hopper_or_later = target.arch >= FIRST_OVERLAPPING_ARCH
@@ -124,6 +125,11 @@ class Code:
         accesses.add(access)
         return Value(name, 0 if buffer.space == "weight" else _AFTER_WAIT)
 
+    def tensor_map(self, matrix: TensorMap, dtype: np.dtype, tile: tuple[int, int], access: Any) -> Value:
+        parameter = f"tensordesc<{dtypes.TRITON_NAMES[dtype][1]}[{tile[0]},{tile[1]}]>"
+        name = self._maps.setdefault((replace(matrix, access=access), parameter), f"map{len(self._maps)}")
+        return Value(name, _AFTER_WAIT)
+
     def prefetch_for_next(self, weights: Region) -> None:
         """Take more arguments, to start fetching a later kernel's weights. Until those are known, it gets none."""
         if self._is_hopper_or_later and weights.buffer.space == "weight":
@@ -134,7 +140,7 @@ class Code:
         return Value(self._symbols.setdefault(size, f"size{len(self._symbols)}"))
 
     def finish(self, name: str, grid: Sequence[Size], warps: int, stages: int = 1, preamble: str = "") -> Draft:
-        names = [*(pointer for pointer, _ in self._pointers.values()), *self._symbols.values()]
+        names = [*self._maps.values(), *(pointer for pointer, _ in self._pointers.values()), *self._symbols.values()]
         names += ["ahead", "ahead_bytes", "share"] if self._prefetched else []
         body = "".join(f"    {line}\n" for block in self._blocks for line in block.lines)
         source = f"{_IMPORTS}{preamble}\n\n@triton.jit\ndef {name}({', '.join(names)}):\n{body or '    pass'}"
@@ -142,10 +148,11 @@ class Code:
             Pointer(buffer, next(iter(accesses)) if len(accesses) == 1 else "update")  # type: ignore[arg-type]
             for (buffer, _), (_, accesses) in self._pointers.items()
         ]
-        parameters = [f"*{dtypes.TRITON_NAMES[dtype][1]}" for _, dtype in self._pointers]
+        parameters = [parameter for _, parameter in self._maps]
+        parameters += [f"*{dtypes.TRITON_NAMES[dtype][1]}" for _, dtype in self._pointers]
         parameters += ["i64" if is_wide(size) else "i32" for size in self._symbols]
         x, y, z = (*grid, 1, 1)[:3]
-        arguments: list[Pointer | Size] = [*pointers, *self._symbols]
+        arguments: list[Pointer | Size] = [*(matrix for matrix, _ in self._maps), *pointers, *self._symbols]
         if self._prefetched:
             parameters += ["*u8", "i32", "i32"]
             arguments += [Pointer(self._prefetched, "read"), 0, 0]

@@ -48,9 +48,12 @@ class Indices:
         _, lanes = self.lanes(block, orientation)
         value = self.code.let("{0} + {1}", self.render(number * block), lanes, stem=stem)
         if extent % block != 0:
-            (name,) = lanes.tiles
-            self._tails[name] = self.code.let("{0} < {1}", value, self.render(extent), stem="inside")
+            self.mask_past(lanes, value, extent)
         return self.variable(stem, extent, value), value
+
+    def mask_past(self, lanes: Value, positions: Value, extent: Size) -> None:
+        (name,) = lanes.tiles
+        self._tails[name] = self.code.let("{0} < {1}", positions, self.render(extent), stem="inside")
 
     def render(self, size: Size) -> Value:
         if isinstance(size, int):

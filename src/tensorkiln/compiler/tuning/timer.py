@@ -65,8 +65,7 @@ class _Bench:
         self._lay_out(list(slots.values()))
         graphs, samples = [], []
         for entrant in entrants:
-            arguments = [self._address(x) if isinstance(x, Slot) else x for x in entrant.arguments]
-            launch = KernelCall(LoadedKernel(self.gpu, entrant.kernel), entrant.grid, arguments)
+            launch = self._call(entrant)
             for slot in results:
                 self._fill(slot)
             launch.launch(self._stream.handle)
@@ -79,6 +78,15 @@ class _Bench:
         finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
         times.update(zip(finalists, self._race([graphs[place] for place in finalists], 9), strict=True))
         return [round(times[place] / repeats, 3) if place in times else None for place in range(len(entrants))]
+
+    def _call(self, entrant: Entrant) -> KernelCall:
+        arguments = [self._address(x) if isinstance(x, Slot) else x for x in entrant.arguments]
+        launch = KernelCall(LoadedKernel(self.gpu, entrant.kernel), entrant.grid, arguments)
+        for place, slot in enumerate(entrant.arguments):
+            if isinstance(slot, Slot) and slot.matrix:
+                start, rows, columns, stride = slot.matrix
+                launch.maps[place].encode(arguments[place] + start, rows, columns, stride)
+        return launch
 
     def _race(self, graphs: list[Graph], rounds: int) -> list[float]:
         """Median microseconds. They take turns, so that a drifting clock favours none."""

@@ -12,8 +12,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from tensorkiln.plan.program import Kernel, Target
+from tensorkiln.plan.program import Kernel, MapFormat, Target
 from tensorkiln.runtime.sources import load_module
+
+_DRIVER_ELEMENTS = {8: 10, 9: 8, 10: 9}  # the GPU and the driver number a tensor map's types alike, but for these
 
 
 def start() -> None:
@@ -38,13 +40,20 @@ def build(kernel: Kernel, stages: int, target: Target, most_registers: int | Non
         return "it needs scratch memory from Triton's own runtime"
     entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
     assert entry is not None
+    maps = tuple(
+        MapFormat(
+            _DRIVER_ELEMENTS.get(x["elem_type"], x["elem_type"]), x["elem_size"], tuple(x["block_size"]), x["swizzle"]
+        )
+        for x in getattr(compiled.metadata, "tensordesc_meta", None) or ()
+    )
     return replace(
         kernel,
         source="",
         cubin=compiled.asm["cubin"],
         warps=compiled.metadata.num_warps,
         shared_bytes=compiled.metadata.shared,
-        hidden_parameters=entry[1].count(".param") - len(kernel.parameters),
+        hidden_parameters=entry[1].count(".param") - len(kernel.parameters) - 4 * len(maps),  # sizes and strides
+        maps=maps,
     )
 
 

@@ -19,7 +19,7 @@ from tensorkiln.compiler.tuning import trials
 from tensorkiln.compiler.tuning.timing_cache import Times, TimingCache
 from tensorkiln.errors import DeviceError, Error, ModelError
 from tensorkiln.plan import sizes
-from tensorkiln.plan.program import Kernel
+from tensorkiln.plan.program import Kernel, Pointer
 from tensorkiln.runtime.workers import Pool, Worker, shared_pool
 
 log = logging.getLogger(__name__)
@@ -115,6 +115,7 @@ class Tuner:
                 draft.parameters,
                 draft.warps,
                 shapes,
+                [x.buffer.space == "arena" for x in draft.arguments if isinstance(x, Pointer)],  # those may get maps
                 list(contest.tactics),
                 self._options.target,
                 _TRITON,

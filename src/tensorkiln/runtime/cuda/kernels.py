@@ -10,6 +10,7 @@ from typing import Any
 from tensorkiln.plan.program import Kernel
 from tensorkiln.runtime.cuda.driver import call, cu
 from tensorkiln.runtime.cuda.gpu import Gpu, Resource
+from tensorkiln.runtime.cuda.tensor_maps import MapArgument
 
 _WARP = 32
 _SLOT_BYTES = 8
@@ -41,7 +42,11 @@ class KernelCall:
         # Every GPU host is little-endian, so a narrower integer is the start of its slot.
         self.arguments = (ctypes.c_uint64 * count)(*arguments)
         first = ctypes.addressof(self.arguments)
-        self._slots = (ctypes.c_uint64 * count)(*range(first, first + count * _SLOT_BYTES, _SLOT_BYTES))
+        # The kernel gets these in place of the first arguments. They must be encoded before a launch.
+        self.maps = [MapArgument(layout) for layout in kernel.maps]
+        slots = [slot for argument in self.maps for slot in argument.slots]
+        slots += range(first + len(self.maps) * _SLOT_BYTES, first + count * _SLOT_BYTES, _SLOT_BYTES)
+        self._slots = (ctypes.c_uint64 * len(slots))(*slots)
         self._slots_address = ctypes.addressof(self._slots)
 
     def launch(self, stream: int) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from tensorkiln.plan.order import dependencies
-from tensorkiln.plan.program import Buffer, Launch, Pointer
+from tensorkiln.plan.program import Buffer, Launch, Pointer, TensorMap
 from tensorkiln.plan.schedule import Run, Sizes, grid_of
 from tensorkiln.plan.sizes import evaluate
 from tensorkiln.runtime.cuda.graph import Graph
@@ -30,7 +30,7 @@ class Replay:
                     call.arguments[slot] = offset
                     if place is not None:
                         self._users[place].append((call, slot, offset))
-        self._addresses: list[int] = []
+        self._addresses: list[int] | None = None
         self._values: list[int] | None = None
         self.resize(sizes)
 
@@ -48,13 +48,16 @@ class Replay:
                 for slot, argument in enumerate(launch.arguments):
                     if not isinstance(argument, Pointer):
                         call.arguments[slot] = int(evaluate(argument, sizes))
+        self._sizes = dict(sizes)
+        if any(call.maps for call in self.active):
+            self._addresses = None  # so that `point_at` encodes them
         self._nodes = {call: node for node, call in enumerate(self.active)}
         self._worth_a_graph = self._run.steady and len(self.active) > 1
         self._values = values
 
     def point_at(self, addresses: list[int]) -> None:
         """Patch the calls that use an address which has changed."""
-        before, self._addresses = self._addresses, []  # an interruption leaves everything to be patched again
+        before, self._addresses = self._addresses, None  # an interruption leaves everything to be patched again
         changed = set()
         for place, users in self._users.items():
             address = addresses[place]
@@ -62,11 +65,19 @@ class Replay:
                 for call, slot, offset in users:
                     call.arguments[slot] = address + offset
                     changed.add(call)
+        for call in changed if before else self.active:
+            if call.maps and call in self.active:
+                self._encode_maps(call)
         if self._graph is not None:
             for call in changed:
                 if call in self._nodes:
                     self._graph.refresh(self._nodes[call])
         self._addresses = addresses
+
+    def _encode_maps(self, call: KernelCall) -> None:
+        for target, argument, address in zip(call.maps, self.active[call].arguments, call.arguments, strict=False):
+            assert isinstance(argument, TensorMap)
+            target.encode(*argument.matrix(address, int(evaluate(argument.rows, self._sizes))))
 
     def launch(self, addresses: list[int], stream: int, directly: bool) -> None:
         if addresses != self._addresses:

@@ -18,7 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 from tensorkiln.plan.program import Kernel
-from tensorkiln.runtime.emulator import reductions, shortcuts
+from tensorkiln.runtime.emulator import reductions, shortcuts, tensor_maps
 from tensorkiln.runtime.emulator.memory import AddressSpace, EmulationError
 from tensorkiln.runtime.sources import load_module
 
@@ -40,14 +40,17 @@ _ATOMICS: dict[str, Callable[[Any, Any], Any]] = {
 
 def interpret(
     kernel: Kernel,
-    arguments: Sequence[int],
+    arguments: Sequence[Any],
     space: AddressSpace,
     grid: Sequence[int],
     programs: Iterable[Sequence[int]],
 ) -> None:
-    """Run the kernel once for each program id."""
+    """Run the kernel once for each program id. A tensor map's argument is its `matrix`."""
     function = getattr(load_module(kernel.source), kernel.name).rewrite()
-    tensors = [_scalar(value, kind) for value, kind in zip(arguments, kernel.parameters, strict=True)]
+    tensors = [
+        tensor_maps.descriptor(kind, *value) if isinstance(value, tuple) else _scalar(value, kind)
+        for value, kind in zip(arguments, kernel.parameters, strict=True)
+    ]
     interpreter_builder.space = space
     interpreter_builder.set_grid_dim(*grid)
     with np.errstate(all="ignore"):
@@ -140,6 +143,7 @@ def _install() -> None:
     # Triton 3.6 converts a one-element array to int, which NumPy no longer allows.
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
     shortcuts.install()
+    tensor_maps.install()
     interpreter.ReduceOps.generic_reduce = reductions.reduce
     interpreter.ScanOps.generic_scan = reductions.scan
     replacements = {

@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.plan.dtypes import numpy_dtype
 from tensorkiln.plan.order import dependencies, random_order
-from tensorkiln.plan.program import Buffer, Launch, Plan, Pointer
+from tensorkiln.plan.program import Buffer, Launch, Plan, Pointer, TensorMap
 from tensorkiln.plan.schedule import Run, at_most, follow, grid_of, schedule
 from tensorkiln.plan.signature import Binding, Dimensions
 from tensorkiln.plan.sizes import evaluate
@@ -107,6 +107,9 @@ class Machine:
             space.map(regions[argument]) if isinstance(argument, Pointer) else evaluate(argument, self._sizes)
             for argument in launch.arguments
         ]
+        for place, argument in enumerate(launch.arguments):
+            if isinstance(argument, TensorMap):
+                arguments[place] = argument.matrix(arguments[place], evaluate(argument.rows, self._sizes))
         programs = list(itertools.product(*map(range, grid)))
         self._generator.shuffle(programs)
         interpret(self._plan.kernels[launch.kernel], arguments, space, grid, programs)

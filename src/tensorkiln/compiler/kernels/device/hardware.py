@@ -12,6 +12,12 @@ def wait_for_producers():
 
 
 @triton.jit
+def wait_for_tile_stores():
+    """Triton waits only until the copy engine has read a tile, not until it has written it."""
+    tl.inline_asm_elementwise("cp.async.bulk.wait_group 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def prefetch(start, nbytes, share):
     """Each program starts fetching its share of `nbytes` into L2, and does not wait for it."""
     offset = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * share

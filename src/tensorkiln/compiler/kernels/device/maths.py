@@ -25,6 +25,7 @@ fast_tanh = hardware.fast_tanh
 nearest_int8 = hardware.nearest_int8
 prefetch = hardware.prefetch
 wait_for_producers = hardware.wait_for_producers
+wait_for_tile_stores = hardware.wait_for_tile_stores
 acos, acosh, asin, asinh = library.acos, library.acosh, library.asin, library.asinh
 atan, atanh, cos, cosh = library.atan, library.atanh, library.cos, library.cosh
 erf, expm1, log, log1p = library.erf, library.expm1, library.log, library.log1p

@@ -37,6 +37,10 @@ def __getattr__(name: str) -> Callable[..., tl.tensor]:
     return lambda *operands: _tensor(function(*map(_array, operands)), operands[0].dtype, operands[0])
 
 
+def wait_for_tile_stores() -> None:
+    pass
+
+
 def wait_for_producers() -> None:
     pass
 

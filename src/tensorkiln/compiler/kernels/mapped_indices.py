@@ -1,0 +1,93 @@
+"""Memory accesses through tensor maps, with which the GPU's copy engine (TMA) moves whole tiles of a plain matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.compiler.graph import dtypes
+from tensorkiln.compiler.kernels.code import Code, Value, is_wide, type_name
+from tensorkiln.compiler.kernels.indices import Indices
+from tensorkiln.compiler.storage import Region
+from tensorkiln.plan import sizes
+from tensorkiln.plan.program import TensorMap
+from tensorkiln.plan.sizes import Size
+
+_ALIGNMENT = 16  # bytes, of the start and the end of each row
+
+
+def as_matrix(region: Region, address: Size, position: Sequence[Size], shape: Sequence[Size]) -> TensorMap | None:
+    """A map to read with, if `address` is that of the variables `position` in a matrix with aligned, dense rows."""
+    (row, column), (rows, columns), itemsize = position, shape, region.dtype.itemsize
+    stride = dict(sizes.terms(address)).get((sizes.as_atom(row),), 0)  # type: ignore[arg-type]
+    offset = address - row * stride - column
+    if not isinstance(offset, int) or not isinstance(columns, int) or stride < columns or is_wide(rows):
+        return None
+    if any(count * itemsize % _ALIGNMENT for count in (offset, columns, stride)):
+        return None
+    return TensorMap(region.buffer, "read", offset * itemsize, rows, columns, stride)
+
+
+def split(code: Code, tile: str, shape: tuple[int, int], columns: int) -> list[str]:
+    """The tile in pieces of `columns`, from left to right. Each thread keeps its own registers."""
+    pieces, (height, width) = [tile], shape
+    while width > columns:
+        width //= 2
+        for piece in pieces:
+            halves = f"tl.permute(tl.reshape({piece}, {height, 2, width}), (0, 2, 1))"
+            code.line(f"{piece}_0, {piece}_1 = tl.split({halves})")
+        pieces = [f"{piece}_{half}" for piece in pieces for half in (0, 1)]
+    return pieces
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of a matrix that one piece of a tile covers."""
+
+    position: tuple[Size, Size]  # index variables
+    extents: tuple[Size, Size]  # of the matrix
+    corner: tuple[Value, Value]  # of the tile
+    shape: tuple[int, int]  # of the tile
+    width: int  # of each piece
+    place: int  # among the pieces
+    tiles: frozenset[str]
+
+
+class MappedIndices(Indices):
+    """Accesses to just the `window` of a matrix in the arena go through a map, and all others through pointers."""
+
+    window: Window
+
+    def __init__(self, code: Code) -> None:
+        super().__init__(code)
+        self.has_stored = False
+        self._loaded: dict[TensorMap, list[str]] = {}
+
+    def load(self, region: Region, index: Sequence[Size], condition: Value | None) -> Value:
+        if not condition and (matrix := self._matrix(region, index)):
+            code, window = self.code, self.window
+            if matrix not in self._loaded:  # the whole tile at once, since each load is waited for
+                name, tile = code.tensor_map(matrix, region.dtype, window.shape, "read"), code.fresh("x")
+                code.line("{} = {}.load([{}, {}])".format(tile, name, *window.corner))
+                self._loaded[matrix] = split(code, tile, window.shape, window.width)
+            self.forward(region, index, code.here(self._loaded[matrix][window.place], window.tiles))
+        return super().load(region, index, condition)
+
+    def store(
+        self, region: Region, index: Sequence[Size], value: Value, condition: Value | None = None, call: str = "store"
+    ) -> None:
+        is_whole = not condition and call == "store" and value.tiles == self.window.tiles
+        if is_whole and (matrix := self._matrix(region, index)):
+            window = self.window
+            name = self.code.tensor_map(matrix, region.dtype, (window.shape[0], window.width), region.access)
+            corner = f"{window.corner[0]}, {window.corner[1]} + {window.place * window.width}"
+            self.code.line(f"{name}.store([{corner}], maths.cast({value}, {type_name(region.dtype)}))")
+            self.has_stored = True
+        else:
+            super().store(region, index, value, condition, call)
+
+    def _matrix(self, region: Region, index: Sequence[Size]) -> TensorMap | None:
+        # The maps of inputs and outputs would have to be made again for each run.
+        if region.buffer.space != "arena" or region.dtype == dtypes.BOOL or region.dtype.itemsize > 4:
+            return None
+        return as_matrix(region, region.address(tuple(index)), self.window.position, self.window.extents)
