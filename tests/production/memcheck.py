@@ -17,15 +17,16 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.plan.program import Launch, Pointer, walk
-from tensorkiln.plan.schedule import follow, grid_of, schedule
-from tensorkiln.plan.sizes import evaluate, highest
+from tensorkiln.plan.schedule import follow, schedule
+from tensorkiln.plan.sizes import highest
 
 
 def run_apart(plan, inputs):
     """The bytes of each output, for inputs of the largest shapes."""
     from tensorkiln.runtime.cuda.gpu import open_gpu
-    from tensorkiln.runtime.cuda.kernels import KernelCall, LoadedKernel
+    from tensorkiln.runtime.cuda.kernels import LoadedKernel
     from tensorkiln.runtime.cuda.memory import DeviceMemory
+    from tensorkiln.runtime.cuda.replay import Replay
 
     program = plan.programs[0]
     sizes = {str(size): highest(size) for spec in program.inputs for size in spec.shape}
@@ -42,18 +43,24 @@ def run_apart(plan, inputs):
             if space in contents:
                 block.upload(contents[space][number].reshape(-1).view(np.uint8)[: block.nbytes])
 
-        def value_of(x):
-            return memory[x.buffer.space, x.buffer.number].address if isinstance(x, Pointer) else evaluate(x, sizes)
+        def locate(buffer):
+            return None, memory[buffer.space, buffer.number].address
 
         def read(buffer):
             return int(memory[buffer.space, buffer.number].download(8).view(np.int64)[0])
 
         kernels = [LoadedKernel(gpu, kernel) for kernel in plan.kernels]
-        for launch in (launch for run in follow(schedule(program.steps), sizes, read) for launch in run.launches):
-            if grid := grid_of(launch, sizes):
-                KernelCall(kernels[launch.kernel], grid, [int(value_of(x)) for x in launch.arguments]).launch(0)
-                gpu.synchronize()
+        for run in follow(schedule(program.steps), sizes, read):
+            Replay(run, sizes, kernels, locate).launch([], stream=0, directly=True)
+            gpu.synchronize()
         return {number: block.download() for (space, number), block in memory.items() if space == "output"}
+
+
+def inputs_at(engine, corner):
+    if engine.images:
+        return dict.fromkeys(engine.images, np.zeros((41, 57, 3) if corner == "max" else (3, 5, 3), np.uint8))
+    inputs = engine.sample_inputs({each.name: getattr(each.ranges[0], corner) for each in engine.inputs})
+    return {name: x + 5 if x.dtype.kind == "i" else x for name, x in inputs.items()}  # counts and indices
 
 
 def run_all(folder):
@@ -61,14 +68,10 @@ def run_all(folder):
     for path in sorted(folder.glob("*.engine")):
         print(path.stem, end=" ", flush=True)
         with tk.load(path) as engine:
-            for corner in ("min", "max"):
-                inputs = engine.sample_inputs({each.name: getattr(each.ranges[0], corner) for each in engine.inputs})
-                inputs = {name: x + 5 if x.dtype.kind == "i" else x for name, x in inputs.items()}  # counts, indices
-                if engine.images:
-                    inputs = dict.fromkeys(engine.images, np.zeros((41, 57, 3), np.uint8))
-                engine.run(inputs)
+            engine.run(inputs_at(engine, "min"))
+            engine.run(largest := inputs_at(engine, "max"))
             if not engine.images:
-                run_apart(engine.plan, list(inputs.values()))
+                run_apart(engine.plan, list(largest.values()))
             names.update(kernel.name for kernel in engine.plan.kernels)
     print(f"\nRan {names.total()} kernels: {dict(names)}")
 
@@ -91,7 +94,7 @@ def build_all(folder, arch, seeds):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.production.memcheck", description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="each picks other tactics")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="each picks other tactics")
     parser.add_argument("--tool", default="memcheck", help="or racecheck, or synccheck")
     parser.add_argument("--run", type=Path, help="only run the engines in this folder")
     options = parser.parse_args()
@@ -104,7 +107,7 @@ def main():
         sanitizer = ["compute-sanitizer", "--tool", options.tool, "--error-exitcode", "1", "--print-limit", "10"]
         # The runtime reads some of the driver's answers from error codes, which are no faults.
         sanitizer += ["--report-api-errors", "no", "--show-backtrace", "no"]
-        sanitizer += ["--padding", "1024"] * (options.tool == "memcheck")
+        sanitizer += ["--padding", "1024", "--destroy-on-device-error", "kernel"] * (options.tool == "memcheck")
         code = subprocess.call([*sanitizer, sys.executable, "-m", __spec__.name, "--run", folder])
     return code or int(not all_built)
 

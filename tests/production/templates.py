@@ -59,6 +59,9 @@ CASES = {
     "chain": lambda: sized(bottleneck(24, 200, "N", outputs="y, t"), N=tk.Range(1, 2, 5)),
     "gates": lambda: (squeeze_and_excite(), {}),
     "long_product": lambda: (one_node("3,4100", "y = MatMul(x, w)", w=random_array(4100, 35)), {"precision": "fp32"}),
+    "wide_product": lambda: sized(
+        one_node("N,192", "y = MatMul(x, w)", w=random_array(192, 328)), N=tk.Range(1, 9, 301)
+    ),
     "transformer": lambda: sized(transformer(), N=OPEN),
     "int8": lambda: eight_bits("int8"),
     "fp8": lambda: eight_bits("fp8"),
@@ -90,6 +93,9 @@ def _replace_timing():
             self.options = replace(self.options, effort=3)
             found = list(own(self))
             _own.random.shuffle(found)
+            if _own.uses_tma and hasattr(self, "mapped_tactics"):  # which only large products would get
+                mapped = self.mapped_tactics()
+                return _own.random.sample(mapped, len(mapped)) + found
             return found
 
         template.tactics = tactics
@@ -99,8 +105,9 @@ def _replace_timing():
 
 
 def build_with_random_tactics(name, seed, arch):
-    """Odd seeds merge all the kernels that can be merged."""
+    """Of each three seeds, the second merges all the kernels that it can, and the third loads through TMA."""
     _replace_timing()
-    _own.random, _own.merges = random.Random(f"{name} {seed}"), seed % 2 == 1
+    _own.random = random.Random(f"{name} {seed}")
+    _own.merges, _own.uses_tma = seed % 3 == 1, seed % 3 == 2 and int(arch[3:]) >= 90
     model, options = CASES[name]()
     return tk.build(model, arch=arch, cache_dir=None, **{"precision": "fp16", **options})
