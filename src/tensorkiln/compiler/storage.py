@@ -131,7 +131,7 @@ def _members_to_store(group: Group, read: set[Tensor], layouts: Layouts) -> list
             read.add(member.inputs[0])
     stored, depths = [], dict[Tensor, int]()  # how many operations each member is from what is stored
     for member in group.members:
-        operands = [x for x in member.inputs if not isinstance(x.op, Constant)]
+        operands = [x for x in member.inputs if not isinstance(x.op, Constant) and not is_weight(x)]
         is_cheap = (
             isinstance(member.op, Elementwise) and FUNCTIONS[member.op.function].cost == 1 and len(set(operands)) == 1
         )

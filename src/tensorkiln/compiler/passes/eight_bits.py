@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.compiler import precision
 from tensorkiln.compiler.graph import dtypes, levels, ops
-from tensorkiln.compiler.graph.primitives import Concat, Conv, Elementwise, MatMul, Reduce, View
+from tensorkiln.compiler.graph.primitives import Arrange, Concat, Conv, Elementwise, MatMul, Reduce, View
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_of, scope
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.passes.folding import Linear
@@ -142,6 +142,21 @@ def multiply_levels(graph: Graph, options: Options) -> Graph:
         return None
 
     return graph.rewritten(rule) if any(_is_narrow(x) for x in users) else graph
+
+
+def load_scales(graph: Graph, options: Options) -> Graph:
+    """Written into the source, each layer's own scales would make it a kernel of its own to compile and time."""
+
+    def loaded(x: Tensor) -> Tensor:
+        if ops.uniform_value(x) in (None, 0, _LOWEST):
+            return x
+        return Tensor(Arrange(tuple(range(x.rank)), x.dtype), (x,), x.shape, x.dtype)
+
+    def rule(tensor: Tensor, _: Tensor) -> Tensor | None:
+        operands = operands_of(tensor, "quantize") or operands_of(tensor, "dequantize")
+        return replace(tensor, inputs=(operands[0], *map(loaded, operands[1:]))) if operands else None
+
+    return graph.rewritten(rule) if any(map(_is_narrow, graph.tensors())) else graph
 
 
 def _in_levels(like: Tensor, options: Options) -> Callable[[np.ndarray], Tensor] | None:

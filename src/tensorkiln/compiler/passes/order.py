@@ -34,6 +34,7 @@ PASSES = (
     reductions.split_long_reductions,
     simplify.relax_divisions,
     folding.read_parts_in_place,
+    eight_bits.load_scales,
     products.lower_products,  # last, since it hides convs behind views
     simplify.share_repeats,  # such as the copies that two convs want of one input
 )
