@@ -22,17 +22,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--digit", type=int, choices=range(10), default=random.randrange(10))
-    parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--precision", choices=["fp32", "fp16", "int8"], default="fp32")
     parser.add_argument("--device")
     arguments = parser.parse_args()
     folder = arguments.folder
 
-    pixels = np.asarray(Image.open(folder / f"{arguments.digit}.pgm").convert("L"), np.float32)
+    digits = np.float32([Image.open(folder / f"{digit}.pgm").convert("L") for digit in range(10)])
+    pixels = digits[arguments.digit]
     for row in pixels:
         print("".join(DARK_TO_LIGHT[int(value) * len(DARK_TO_LIGHT) // 256] for value in row))
 
     network = tk.from_caffe(folder / "mnist.prototxt", folder / "mnist.caffemodel", folder / "mnist_mean.binaryproto")
-    with tk.build(network, precision=arguments.precision, device=arguments.device) as engine:
+    calibration = digits[:, None] if arguments.precision == "int8" else None
+    with tk.build(network, precision=arguments.precision, device=arguments.device, calibration=calibration) as engine:
         probabilities = engine.run(pixels[None, None])["prob"][0]
 
     for digit, probability in enumerate(probabilities):

@@ -58,14 +58,17 @@ def test_mnist_reads_all_ten_digits(data, any_device, precision):
     assert engine.run(digits)["prob"].argmax(1).tolist() == list(range(10))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("precision", "least"), [("fp32", 0.99), ("fp16", 0.99), ("int8", 0.988)])
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_mnist_scores_99_percent(data, device, precision):
+def test_mnist_scores_99_percent(data, device, precision, least):
     test_set = np.load(data / "images/mnist_test.npz")
-    engine = tk.build(mnist(data), device=device, precision=precision, shapes={"batch": 1000})
     batches = (255 - test_set["images"]).astype(np.float32).reshape(-1, 1000, 1, 28, 28)
+    calibration = batches[0, :200] if precision == "int8" else None
+    shapes = {"batch": tk.Range(1, 1000, 1000)}
+    engine = tk.build(mnist(data), device=device, precision=precision, shapes=shapes, calibration=calibration, effort=0)
+    assert precision != "int8" or engine.inspect()["quantization"]["share"] > 0.8
     answers = np.concatenate([engine.run(batch)["prob"].argmax(1) for batch in batches])
-    assert np.mean(answers == test_set["labels"]) >= 0.99
+    assert np.mean(answers == test_set["labels"]) >= least
 
 
 @pytest.mark.parametrize("name", INPUTS)
@@ -87,8 +90,17 @@ def test_model_compiles(data, name, device):
         assert relative_error(outputs[blob], expected) < 1e-4, blob
 
 
-def test_the_mnist_example(data):
-    command = [sys.executable, ROOT / "examples/mnist.py", data / "caffe/mnist", "--digit", "7", "--precision", "fp16"]
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_the_mnist_example(data, precision):
+    command = [
+        sys.executable,
+        ROOT / "examples/mnist.py",
+        data / "caffe/mnist",
+        "--digit",
+        "7",
+        "--precision",
+        precision,
+    ]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert len(lines) == 28 + 10 + 1
     assert lines[-1] == "It is a 7."

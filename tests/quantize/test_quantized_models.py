@@ -65,11 +65,11 @@ def test_mnist_keeps_its_accuracy(data):
     assert np.mean(answers == labels[200:]) > 0.975 and engine.inspect()["quantization"]["share"] == 1
 
 
-def test_a_caffe_model_builds_from_tensorrts_cache_alone(data):
+def test_a_caffe_model_builds_from_tensorrts_cache_alone(data, any_device):
     folder, images = data / "caffe" / "retinaface", tk.ImageInput("rgb", scale=1)
     network = tk.from_caffe(folder / "mnet-deconv-0517.prototxt", folder / "mnet-deconv-0517.caffemodel")
     calibration = tk.Calibration(cache=data / "calibration" / "retinaface.cache")
-    options = {"device": "cpu", "preprocess": images}
+    options = {"device": any_device, "preprocess": images, "effort": 0}
     engine = tk.build(network, precision="int8", calibration=calibration, **options)
     assert engine.inspect()["quantization"]["share"] > 0.9
     photo, name = data / "images" / "photos" / "astronaut.png", "face_rpn_cls_prob_reshape_stride16"
