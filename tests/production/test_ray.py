@@ -1,5 +1,6 @@
 """Engines on Ray. Every cluster here is on loopback."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -79,6 +80,14 @@ def descendants(pid=None):
     return psutil.Process(pid).children(recursive=True)
 
 
+def own_actors(title):
+    """Each with the process id of its node."""
+    for process in descendants():
+        with contextlib.suppress(sys.modules["psutil"].NoSuchProcess):
+            if re.search(title, " ".join(process.cmdline())):
+                yield process, process.ppid()
+
+
 def test_the_command_starts_ray_and_nothing_leaves_the_machine(classifier, photos, tmp_path):
     from pyarrow import parquet
 
@@ -128,10 +137,9 @@ def test_each_photo_gives_one_result_although_a_worker_is_killed(two_nodes, data
     for result in tk.map_on_ray(engine, files):
         results.append(result)
         if len(results) % 50 == 0:
-            actors = [process for process in descendants() if "MapWorker" in " ".join(process.cmdline())]
-            nodes |= {actor.ppid() for actor in actors}
+            nodes |= {node for _, node in own_actors("MapWorker")}
         if len(results) == 100:
-            next(actor for actor in actors if "submit" in " ".join(actor.cmdline())).kill()  # in the midst of a task
+            next(own_actors("MapWorker.*submit"))[0].kill()  # in the midst of a task
     assert len(results) == len(files) == 1000 and len(nodes) == 2
     for found, expected in zip(results, engine.map(files), strict=True):
         np.testing.assert_array_equal(found["softmaxout_1"], expected["softmaxout_1"])

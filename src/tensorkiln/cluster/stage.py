@@ -89,14 +89,15 @@ def _count_workers(engine: Engine, asked: int | None) -> int:
 
 def _with_actors(dataset: Any, actor: type, engine: Engine, workers: int, rows: int | None, *arguments: Any) -> Any:
     ray = import_ray()
-    stored = ray.put(np.frombuffer(engine.to_bytes(), np.uint8))
+    data = np.frombuffer(engine.to_bytes(), np.uint8)
     return dataset.map_batches(
         actor,
-        fn_constructor_args=([stored], *arguments),  # in a list, it stays a reference
+        fn_constructor_args=([ray.put(data)], *arguments),  # in a list, it stays a reference
         batch_size=rows,
         compute=ray.data.ActorPoolStrategy(size=workers),
         num_gpus=int(engine.device != "cpu"),
         num_cpus=0,  # actors that held all of a node's CPUs would starve the tasks that feed them
+        memory=2 * data.nbytes,  # Ray spreads actors over the nodes only if they ask for something
     )
 
 
