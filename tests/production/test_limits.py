@@ -33,8 +33,8 @@ def nested_branches(depth):
 def test_nesting():
     engine = tk.build(nested_branches(limits.DEEPEST_GRAPHS), device="cpu")
     assert engine.run({"c": np.array(True), "x": np.float32([-1, 2])})["y"].tolist() == [0, 2]
-    for model in (nested_branches(25), nested_branches(60), nested_branches(60).SerializeToString()):
-        with pytest.raises(tk.ModelError, match="nested more than 24"):
+    for model in (nested_branches(17), nested_branches(60), nested_branches(60).SerializeToString()):
+        with pytest.raises(tk.ModelError, match="nested more than 16"):
             tk.Network(model)
 
 

@@ -13,7 +13,7 @@ from tensorkiln.errors import ModelError
 
 MOST_NODES = 2_000_000
 DEEPEST_CALLS = 64
-DEEPEST_GRAPHS = 24  # protobuf itself reads about 30
+DEEPEST_GRAPHS = 16  # with the libraries of Python 3.10, a build for the CPU takes minutes at 24
 MOST_ELEMENTS = 1 << 40
 MOST_PIECES = 1 << 16
 
