@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
+import subprocess
 from dataclasses import replace
 from functools import partial
 from json import JSONDecodeError
-from tempfile import TemporaryDirectory
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from tensorkiln.compiler.tuning import hazards
 from tensorkiln.plan.program import Kernel, MapFormat, Target
 from tensorkiln.runtime.sources import load_module
 
@@ -38,6 +42,8 @@ def build(kernel: Kernel, stages: int, target: Target, most_registers: int | Non
         return f"it needs {compiled.metadata.shared} bytes of shared memory, and the GPU has {target.shared_bytes}"
     if compiled.metadata.global_scratch_size:
         return "it needs scratch memory from Triton's own runtime"
+    if hazards.is_at_risk(compiled.asm["ptx"]) and hazards.loses_an_operand(_disassemble(compiled.asm["cubin"])):
+        return "this Triton's assembler compiles it wrongly, which Triton 3.9 on a CUDA 13 driver does not"
     entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
     assert entry is not None
     maps = tuple(
@@ -55,6 +61,15 @@ def build(kernel: Kernel, stages: int, target: Target, most_registers: int | Non
         hidden_parameters=entry[1].count(".param") - len(kernel.parameters) - 4 * len(maps),  # sizes and strides
         maps=maps,
     )
+
+
+def _disassemble(cubin: bytes) -> str:
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        tools = triton.knobs.nvidia
+        environment = os.environ | {"NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
+        return subprocess.check_output([tools.cuobjdump.path, "-sass", file.name], text=True, env=environment)
 
 
 def ptx(kernel: Kernel, stages: int, target: Target) -> str:
