@@ -77,7 +77,7 @@ FUNCTIONS: dict[str, Function] = {
     "cast": Function("maths.cast({0}, {type})", lambda a: a, lambda a: a),
     # See `levels`, which makes these. They are never folded.
     "quantize": Function("maths.nearest_int8({0} * {1} + {2})", _never, cost=2),
-    "dequantize": Function("(maths.cast({0}, tl.float32) - {1}) * {2}", _never),
+    "dequantize": Function("maths.dequantize({0}, {1}, {2})", _never),
     "rebase": Function("({0}.to(tl.uint8) ^ 128).to({type})", _never),
     "floor": Function("tl.floor({0})", np.floor),
     "ceil": Function("tl.ceil({0})", np.ceil),

@@ -130,11 +130,16 @@ class Code:
         name = self._maps.setdefault((replace(matrix, access=access), parameter), f"map{len(self._maps)}")
         return Value(name, _AFTER_WAIT)
 
-    def prefetch_for_next(self, weights: Region) -> None:
+    def start_next(self) -> None:
+        """Let the next kernel start while this one finishes. It still waits before it touches an activation."""
+        if self._is_hopper_or_later:
+            self.line("maths.start_dependents()")
+
+    def prefetch_for_next(self, weights: Region, at_start: bool = True) -> None:
         """Take more arguments, to start fetching a later kernel's weights. Until those are known, it gets none."""
         if self._is_hopper_or_later and weights.buffer.space == "weight":
             self._prefetched = weights.buffer
-            self._blocks[0].lines.insert(0, "maths.prefetch(ahead, ahead_bytes, share)")
+            self._blocks[0 if at_start else -1].lines.append("maths.prefetch(ahead, ahead_bytes, share)")
 
     def symbol(self, size: Size) -> Value:
         return Value(self._symbols.setdefault(size, f"size{len(self._symbols)}"))

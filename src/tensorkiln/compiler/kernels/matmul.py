@@ -50,8 +50,8 @@ class Product(Template[Tiling]):
     def draft(self, tactic: Tiling) -> Draft:
         values = self.start()
         code, indices, counts = values.code, values.indices, self._counts(tactic)
-        code.prefetch_for_next(self.right)
         if tactic.lasting:
+            code.prefetch_for_next(self.right)
             _, downs, across = counts
             teams = max(tactic.lasting * self.options.target.multiprocessors // sizes.highest(across), 1)
             programs = sizes.minimum(downs, teams) * across
@@ -80,6 +80,10 @@ class Product(Template[Tiling]):
             indices.program(tactic.splits, axis=1),
         )
         self.multiply(tile, tactic, part)
+        if not tactic.lasting:  # any earlier, both would hold up this kernel's own loads
+            values.code.prefetch_for_next(self.right, at_start=False)
+            if sizes.typical(sizes.product(self._counts(tactic))) <= 2 * self.options.target.multiprocessors:
+                values.code.start_next()
         if not tactic.early_loads:
             values.code.stop_hoisting()
         if tactic.splits == 1:

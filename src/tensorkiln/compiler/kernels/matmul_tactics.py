@@ -27,7 +27,7 @@ _SMALL_TILES = (
     (64, 16, 256, 4, 5), (32, 32, 256, 4, 5), (16, 32, 256, 4, 5), (32, 64, 256, 4, 4),
     (64, 128, 128, 4, 5), (128, 64, 128, 4, 5), (16, 16, 512, 2, 4),
 )  # fmt: skip
-_LASTING_TILES = ((64, 4, 3), (128, 4, 2), (128, 8, 3), (64, 4, 2))  # (m, warps, stages)
+_LASTING_TILES = ((64, 128, 4, 3), (64, 64, 4, 3), (128, 128, 4, 2), (64, 128, 4, 2), (128, 128, 8, 3))  # without depth
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,16 @@ def _lasting(problem: Problem, options: Options) -> list[Tiling]:
     target, depth = options.target, problem.depth
     if problem.batch != 1 or problem.triple or len(problem.depths) > 1 or not isinstance(problem.n, int):
         return []
-    k, n = max(power_of_two(sizes.highest(depth)), 32 // problem.itemsize), min(max(power_of_two(problem.n), 16), 128)
+    k = max(power_of_two(sizes.highest(depth)), 32 // problem.itemsize)
     tilings = []
-    for m, warps, stages in _LASTING_TILES if k * problem.itemsize <= 512 else ():
+    for m, widest, warps, stages in _LASTING_TILES if k * problem.itemsize <= 512 else ():
+        n = min(max(power_of_two(problem.n), 16), widest)
         # The epilogue's loads are pipelined too, and its exchange between warps needs room of its own.
         shared = (m * stages + n) * k * problem.itemsize + m * n * problem.stored_bytes * stages + 1024
         together = min(target.shared_bytes // shared, _REGISTERS // (m * n * 3 // 2 + warps * 32 * 60))
         if together and sizes.typical(problem.m * problem.n) >= 4 * together * target.multiprocessors * m * n:
             tilings.append(Tiling(m, n, k, warps, stages, lasting=together))
-    return tilings[: options.effort + 1]
+    return list(dict.fromkeys(tilings))[: options.effort + 2]
 
 
 def _emulated(problem: Problem) -> Tiling:

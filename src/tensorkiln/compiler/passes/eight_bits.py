@@ -27,10 +27,11 @@ _SHALLOWEST, _ALIGNED_CHANNELS = 16, 8
 
 def recognise_levels(graph: Graph, options: Options) -> Graph:
     """One function for each per-tensor Q and DQ, with each Q as early as it can be."""
-    rounded: set[Tensor] = set()  # by a product's sums, so that which way a tie falls is chance anyway
+    rounded: set[Tensor] = set()  # to 16 bits or in a product's sums, so that how a tie falls is chance anyway
 
     def rule(tensor: Tensor, original: Tensor) -> Tensor | None:
-        if isinstance(original.op, Conv | MatMul) or any(x in rounded for x in original.inputs):
+        is_narrowed = precision.STORED_AS[precision.precision_of(original, options)] in dtypes.HALVES
+        if is_narrowed or isinstance(original.op, Conv | MatMul) or any(x in rounded for x in original.inputs):
             rounded.add(original)
         if original in rounded and (found := _as_quantize(tensor)):
             with scope(origins=_origins_between(tensor, found[0])):
@@ -76,7 +77,7 @@ def _as_dequantize(tensor: Tensor) -> Tensor | None:
     if tensor.dtype != dtypes.FLOAT32 or not (found := with_number(tensor, "mul")):
         return None
     real, zero = with_number(found[0], "sub") or (found[0], 0)
-    if not operands_of(real, "cast") or not _is_narrow(source := real.inputs[0]):
+    if not operands_of(real, "cast") or not _is_narrow(source := real.inputs[0]) or abs(zero) > 255 or zero % 1:
         return None
     with scope(origins=_origins_between(tensor, source)):
         if source.dtype == dtypes.UINT8:

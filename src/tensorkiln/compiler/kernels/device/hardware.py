@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
@@ -15,6 +15,11 @@ def wait_for_producers():
 def wait_for_tile_stores():
     """Triton waits only until the copy engine has read a tile, not until it has written it."""
     tl.inline_asm_elementwise("cp.async.bulk.wait_group 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def start_dependents():
+    gdc_launch_dependents()
 
 
 @triton.jit

@@ -24,6 +24,7 @@ fast_exp2 = hardware.fast_exp2
 fast_tanh = hardware.fast_tanh
 nearest_int8 = hardware.nearest_int8
 prefetch = hardware.prefetch
+start_dependents = hardware.start_dependents
 wait_for_producers = hardware.wait_for_producers
 wait_for_tile_stores = hardware.wait_for_tile_stores
 acos, acosh, asin, asinh = library.acos, library.acosh, library.asin, library.asinh
@@ -44,6 +45,17 @@ def cast(x, dtype: tl.constexpr):
         return x.to(tl.int32).to(dtype)  # wraps like the host; a direct conversion out of range is undefined
     else:
         return x.to(dtype)
+
+
+@triton.jit
+def dequantize(x, zero, scale):
+    """(x - zero) * scale. The epilogues of 8-bit products spend much of their time here."""
+    if x.dtype == tl.int8:
+        # In the last bits of 1.5 * 2**23, an integer is a float without the slow conversion instruction.
+        shifted = (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True)
+        return (shifted - (zero + 12582912.0)) * scale
+    else:
+        return cast(x, tl.float32) * scale - zero * scale
 
 
 @triton.jit

@@ -45,6 +45,10 @@ def wait_for_producers() -> None:
     pass
 
 
+def start_dependents() -> None:
+    pass
+
+
 def prefetch(start: tl.tensor, nbytes: tl.tensor, share: tl.tensor) -> None:
     pass
 
