@@ -22,7 +22,6 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=64, help="for the folder")
     parser.add_argument("--effort", type=int, help="for tk.build. Default: its own, and 1 for the folder's model")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, the slowest to prepare")
-    parser.add_argument("--no-settings", action="store_true", help="leave out the trials of our own settings")
     parser.add_argument("--timing-cache", type=Path)
     parser.add_argument("--json", type=Path, help="a file for all figures")
     return parser.parse_args()

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from argparse import Namespace
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,6 @@ from torchvision.transforms.v2 import functional
 
 import tensorkiln as tk
 from benchmarks import peers
-from benchmarks.images import settings
 from benchmarks.images.figures import Figures, difference, rate
 from benchmarks.images.material import CORES, CROP_FRACTION, MEAN, STD
 from benchmarks.models import MODELS
@@ -99,11 +99,9 @@ def measure(root: Path, options: Namespace) -> Figures:
     with tk.load(root / "resnet50.engine") as engine:
         ours = partial(_logits, engine, paths)
         figures.add(f"{OURS}, on the first pass of a new engine", rate(ours, passes=1)[0], "images/s")
-        settings.wait_for_decoders()
+        wait_for_decoders()
         our_rate, logits = rate(ours)
         figures.add(OURS, our_rate, "images/s")
-        if options.device == "cuda" and not options.no_settings:
-            settings.for_folders(figures, engine, paths)
         _break_down(figures, engine, paths, options)
 
     rivals, rates, errors = Peers(paths, options), [], []
@@ -142,3 +140,8 @@ def _break_down(figures: Figures, engine: tk.Engine, paths: list[Path], options:
         figures.add(name, rate(run)[0], "images/s")
     if options.device == "cuda":
         figures.add("one batch's compute", float(np.median(engine.time_runs(decoded, 5, 1)["compute"])), "ms")
+
+
+def wait_for_decoders() -> None:
+    while starting := [thread for thread in threading.enumerate() if thread.name == "tensorkiln-nvjpeg"]:
+        starting[0].join()

@@ -14,7 +14,6 @@ from torchvision.transforms.v2 import functional
 
 import tensorkiln as tk
 from benchmarks import peers
-from benchmarks.images import settings
 from benchmarks.images.figures import Figures, difference, median_ms
 from benchmarks.images.material import PAD, photos
 from benchmarks.models import MODELS
@@ -29,7 +28,6 @@ class PeerNetwork:
 
     def __init__(self, options: Namespace) -> None:
         model, self.device = MODELS["detector"], options.device
-        self.tries_settings = not options.no_settings
         self.side = model.lengths[options.small]
         self.resized = self.side * 9 // 16, self.side
         network = peers.half_network(model.network(options.small), self.device)
@@ -98,8 +96,6 @@ def _break_down(figures: Figures, engine: tk.Engine, peer: PeerNetwork, next_fra
     figures.add("ours: download", phases["download"], "ms", f"{sum(x.nbytes for x in outputs) / 1e6:.1f} MB")
     rest = phases["latency"] - phases["upload"] - phases["compute"] - phases["download"]
     figures.add("ours: the end of the upload, launching and returning", rest, "ms")
-    if peer.tries_settings:
-        settings.for_frames(figures, engine, next_frame)
     graphs = {name: peers.Replay(call) for name, call in peer.calls.items()}
     parts = {f"{name} alone": lambda g=graph: (g(), torch.cuda.synchronize()) for name, graph in graphs.items()}
     parts["OpenCV's resize alone"] = lambda: cv2.resize(next_frame(), peer.resized[::-1])

@@ -62,7 +62,6 @@ def test_both_decoders_share_a_long_job_of_mixed_items(engine, request, monkeypa
     if "double" in request.fixturenames:
         request.getfixturevalue("nvjpeg")
     monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.TRIAL_AFTER", 8)
-    monkeypatch.setattr("tensorkiln.runtime.decoding.LEAST_CORES_BESIDE", 1)
     items = [jpeg(64 + n, 200 - n, n) for n in range(120)]
     for n in range(48, 120):
         (path := tmp_path / f"{n}.jpg").write_bytes(items[n])

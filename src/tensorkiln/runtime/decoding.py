@@ -1,4 +1,4 @@
-"""Makes the images of `Engine.map` ready to run: by OpenCV on all cores, and by nvJPEG at the same time."""
+"""Makes the images of `Engine.map` ready to run: by nvJPEG, or by OpenCV on all cores."""
 
 from __future__ import annotations
 
@@ -19,10 +19,9 @@ if TYPE_CHECKING:
 
 HOST_BATCH_BYTES = 256 << 20  # for a batch of decoded images. Larger ones are resized at once, which bounds memory.
 # Batches at work at one time. Each of nvJPEG's also reads its files and runs the network, so it takes several.
-NVJPEG_BATCHES, OPENCV_BATCHES_BESIDE = 5, 1
+NVJPEG_BATCHES = 5
 _OPENCV_BATCHES_ALONE = 4  # one decodes, one uploads, one computes and one downloads
 _LEAST_NVJPEG_BATCH = 8
-LEAST_CORES_BESIDE = 12  # with fewer, nvJPEG's batches would wait for OpenCV's, since results come in order
 
 
 class Route(NamedTuple):
@@ -43,7 +42,6 @@ class Routes:
         self._insists = decoder == "nvjpeg"
         self._may_use_nvjpeg = self._insists or (decoder == "auto" and batch_size >= _LEAST_NVJPEG_BATCH)
         self._opencv_alone = _OPENCV_BATCHES_ALONE + cores // batch_size
-        self._uses_both = not self._insists and cores >= LEAST_CORES_BESIDE
         self._opencv_busy = 0
         self._new_lane = partial(Lane, gpu)
         self._lanes: list[Lane] = []
@@ -51,7 +49,7 @@ class Routes:
 
     @property
     def most_at_once(self) -> int:
-        return max(self._opencv_alone, self._may_use_nvjpeg * (NVJPEG_BATCHES + OPENCV_BATCHES_BESIDE))
+        return max(self._opencv_alone, self._may_use_nvjpeg * NVJPEG_BATCHES)
 
     def take(self, items: Sequence[Any]) -> Route:
         """Wait until nvJPEG or else OpenCV has room for a batch. For one thread."""
@@ -76,9 +74,8 @@ class Routes:
             self._changed.notify()
 
     def _opencv_limit(self) -> int:
-        if not self.jpegs.is_in_use:
-            return self._opencv_alone
-        return OPENCV_BATCHES_BESIDE if self._uses_both else 0
+        """Beside nvJPEG it would only slow the job, since results come in order."""
+        return 0 if self.jpegs.is_in_use else self._opencv_alone
 
 
 def load_images(images: Any, port: ImagePort, batch_size: int, always_fit: bool, lane: Lane | None) -> list[Any]:
