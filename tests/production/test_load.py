@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -137,7 +138,11 @@ def test_streaming_ten_times_the_images_takes_no_more_memory(any_device):
         return max(usage("cpu")["host"] for number, _ in enumerate(results) if number % (count // 4) == 50)
 
     with pictures.levels_engine(any_device, "N,3,96,128") as engine:
-        peak(300)
+        for _ in range(3):  # nvJPEG and its buffers start in the background, after some hundred images
+            peak(300)
+            for thread in threading.enumerate():
+                if thread.name == "tensorkiln-nvjpeg":
+                    thread.join()
         few = peak(300)
         assert peak(3000) - few < 24 * MEBIBYTE  # the images are 690 MB, and their results 440 MB
 
