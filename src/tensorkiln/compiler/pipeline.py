@@ -32,7 +32,7 @@ from tensorkiln.plan.program import Buffer, Kernel, Launch, Plan, Program, Tenso
 
 def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], options: Options) -> Plan:
     """One program for each profile, which gives the inputs' shapes."""
-    with Tuner(options) as tuner:
+    with Tuner(options, len(model.graph)) as tuner:
         lowering = Lowering(Storage(), options)
         output_names = [output.name or "" for output in model.graph.outputs]
         plugins = kernel_operators(model, options)

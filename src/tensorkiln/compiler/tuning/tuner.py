@@ -25,6 +25,7 @@ from tensorkiln.runtime.workers import Pool, Worker, shared_pool
 log = logging.getLogger(__name__)
 
 _TOOLCHAIN, _TIMER = "tensorkiln.compiler.tuning.toolchain", "tensorkiln.compiler.tuning.timer"
+_NODES_PER_WORKER = 8
 _TRITON = version("triton")
 
 
@@ -54,15 +55,16 @@ class _Contest:
 
 
 class Tuner:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, nodes: int) -> None:
         self._options = options
+        self._early_workers = min(shared_pool().size, nodes // _NODES_PER_WORKER + 1)
         self._cache = TimingCache(options.timing_cache if options.gpu is not None else None)
         self._timer = Worker()
         self._entered: dict[Template[Any], _Contest] = {}
         self._contests: dict[str, _Contest] = {}  # the first with each key
 
     def __enter__(self) -> Tuner:
-        if not self._options.target.emulated:
+        for _ in range(0 if self._options.target.emulated else self._early_workers):
             _in_background(shared_pool(), f"{_TOOLCHAIN}:start")
         return self
 
