@@ -25,6 +25,12 @@ def assert_ran_in(engine, precision, error):
     assert least <= error < most
 
 
+def test_a_plugin_defined_elsewhere_leaves_standard_operators_alone():
+    tk.plugin("Relu", domain="")(lambda net, x: x * 2)
+    model, x = small_cnn(batch=1), random_array(1, 16, 6, 6)
+    assert relative_error(Script(model).run(x=x)["y"], reference(model, {"x": x})["y"]) < 1e-5
+
+
 def test_in_the_style_of_8(default_device, tmp_path):
     model, x = small_cnn(), random_array(3, 16, 6, 6)
     with (

@@ -14,7 +14,7 @@ from tensorkiln.trt.engine import METADATA_KEY, ICudaEngine
 from tensorkiln.trt.enums import BuilderFlag, DeviceType, MemoryPoolType, NetworkDefinitionCreationFlag
 from tensorkiln.trt.logger import ILogger, reporting_to
 from tensorkiln.trt.network import INetworkDefinition
-from tensorkiln.trt.plugins import get_plugin_registry
+from tensorkiln.trt.plugins import get_plugin_registry, plugins_for_unknown_operators
 from tensorkiln.trt.profile import IOptimizationProfile
 from tensorkiln.trt.runtime import OWN_MEMORY, OWN_REPORTS
 from tensorkiln.trt.translation import BATCH, Translation
@@ -84,7 +84,7 @@ class Builder(Strict):
             "precision": _precision(network, config, translation.net),
             "shapes": [profile._ranges() for profile in config._profiles] or None,
             "layer_precisions": translation.precisions(),
-            "plugins": tk.Plugin.registered(),
+            "plugins": plugins_for_unknown_operators(),
             "workspace_bytes": config._pools.get(MemoryPoolType.WORKSPACE),
             "effort": _effort(config.builder_optimization_level),
         }

@@ -95,6 +95,13 @@ class IPluginRegistry(Strict):
         return tk.Plugin.load(plugin_path)
 
 
+def plugins_for_unknown_operators() -> list[tk.Plugin]:
+    """A script names no plugins, so one that is merely defined somewhere must not replace a standard operator."""
+    import onnx
+
+    return [plugin for plugin in tk.Plugin.registered() if plugin.domain or not onnx.defs.has(plugin.name)]
+
+
 def get_plugin_registry() -> IPluginRegistry:
     return IPluginRegistry()
 
