@@ -137,4 +137,5 @@ def test_the_module_runs_and_starts_without_heavy_imports():
     command = [sys.executable, "-X", "importtime", "-m", "tensorkiln", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "bench" in result.stdout
-    assert not any(name in result.stderr for name in ("onnx", "triton", "cuda"))
+    packages = {line.rpartition("| ")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    assert "typer" in packages and packages.isdisjoint({"onnx", "onnx_ir", "onnxruntime", "triton", "cuda"})
