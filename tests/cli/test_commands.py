@@ -137,5 +137,6 @@ def test_the_module_runs_and_starts_without_heavy_imports():
     command = [sys.executable, "-X", "importtime", "-m", "tensorkiln", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "bench" in result.stdout
-    packages = {line.rpartition("| ")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    ours = result.stderr.partition("| site\n")[2]  # cuda-bindings 12 imports itself when Python starts
+    packages = {line.rpartition("| ")[2].strip().partition(".")[0] for line in ours.splitlines()}
     assert "typer" in packages and packages.isdisjoint({"onnx", "onnx_ir", "onnxruntime", "triton", "cuda"})
