@@ -27,7 +27,7 @@ _LEAST_GAIN = 0.02  # of the parts' time; less is noise
 def find_merges(steps: Sequence[Any], drafts: Mapping[Template[Any], Draft]) -> list[Template[Any]]:
     """Templates that can each stand for their `parts`. `drafts` has any one draft of each template in `steps`."""
     everything = [step for step in walk(tuple(steps)) if isinstance(step, Template)]
-    readers = Counter(buffer for template in everything for buffer in _touched(drafts[template], writes=False))
+    readers = Counter(buffer for template in everything for buffer in _read_by(drafts[template]))
     merges: list[Template[Any]] = []
     for before, step, after in zip([None, *everything], everything, [*everything[1:], None], strict=False):
         if isinstance(step, Product):
@@ -49,9 +49,8 @@ def with_best_merges(
             ending.setdefault(merge.parts[-1], []).append(merge)
 
     def choose(run: Sequence[Any]) -> tuple[Any, ...]:
-        best: list[tuple[float, int, Any]] = [
-            (0.0, 0, None)
-        ]  # for each prefix: the time saved, and its last step's start
+        # For each prefix: the time saved, where its last step starts, and that step.
+        best: list[tuple[float, int, Any]] = [(0.0, 0, None)]
         for end, step in enumerate(run, 1):
             if isinstance(step, If):
                 step = replace(step, then=choose(step.then), otherwise=choose(step.otherwise))
@@ -73,15 +72,15 @@ def with_best_merges(
     return choose(steps)
 
 
-def _touched(draft: Draft, writes: bool) -> set[Buffer]:
+def _read_by(draft: Draft) -> set[Buffer]:
     pointers = (x for x in draft.arguments if isinstance(x, Pointer) and x.buffer.space in ("arena", "output"))
-    return {x.buffer for x in pointers if x.access == "update" or (x.access != "read") == writes}
+    return {x.buffer for x in pointers if x.access in ("read", "update")}
 
 
 def _is_safe(merge: Template[Any]) -> bool:
     """No part may load what an earlier one has made, since other programs may not have stored it yet."""
     made = {region.buffer for part in merge.parts[:-1] for _, region in part.group.stores}
-    return made.isdisjoint(_touched(merge.draft(tactics[0]), writes=False)) if (tactics := merge.tactics()) else False
+    return made.isdisjoint(_read_by(merge.draft(tactics[0]))) if (tactics := merge.tactics()) else False
 
 
 def _chains(before: Any, middle: Product, after: Any, readers: Mapping[Buffer, int]) -> Iterator[Chain]:
@@ -139,4 +138,4 @@ def _is_pair(producer: Product, consumer: Product, readers: Mapping[Buffer, int]
     if producer.group.domain != consumer.group.domain or len(producer.group.stores) != 1:
         return False
     buffer = producer.group.stores[0][1].buffer
-    return buffer.space == "arena" and readers[buffer] == 1 and buffer in _touched(draft, writes=False)
+    return buffer.space == "arena" and readers[buffer] == 1 and buffer in _read_by(draft)

@@ -67,6 +67,11 @@ def undecided(bounds: Iterable[Bound]) -> tuple[Bound, ...]:
     )
 
 
+def never_hold(bounds: Iterable[Bound]) -> bool:
+    """Whether one of `bounds` is known to fail everywhere."""
+    return any(sizes.highest(position) < 0 or sizes.known_le(extent, position) for position, extent in bounds)
+
+
 def through_view(view: Tensor, index: Index) -> tuple[Index, tuple[Bound, ...]]:
     """Where `view[index]` is in its source, and the bounds outside of which it is the fill."""
     assert isinstance(view.op, View)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorkiln.compiler.graph import ops
 from tensorkiln.compiler.graph.tensor import Tensor
+from tensorkiln.compiler.kernels.code import power_of_two
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
@@ -20,4 +21,4 @@ def launch(name: str, inputs: Sequence[Tensor], results: Sequence[Any], **option
 
 def covering(size: Size, least: int = 1, most: int = 1 << 62) -> int:
     """The first power of two that `size` never exceeds, held between two other powers of two."""
-    return min(max(1 << max(sizes.highest(size) - 1, 0).bit_length(), least), most)
+    return min(max(power_of_two(sizes.highest(size)), least), most)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tensorkiln.compiler.graph import dtypes
+from tensorkiln.compiler.graph import dtypes, indexing
 from tensorkiln.compiler.graph.primitives import Bound
 from tensorkiln.compiler.kernels.code import Code, Value, is_wide, type_name
 from tensorkiln.compiler.storage import Region
@@ -107,7 +107,7 @@ class Indices:
         """Where all of `bounds` hold. None is everywhere."""
         tests = []
         for position, extent in bounds:
-            if sizes.highest(position) < 0 or sizes.known_le(extent, position):
+            if indexing.never_hold([(position, extent)]):
                 return self.code.let("tl.full((), 0, tl.int1)")
             if sizes.lowest(position) < 0:
                 tests.append(self.code.let("{0} >= 0", self.render(position)))

@@ -135,7 +135,7 @@ class Values:
         return self.code.let(template, *operands)
 
     def _within(self, own: Bounds, source: Tensor, index: Index, bounds: Bounds, fill: float) -> Value:
-        if _never(own):
+        if indexing.never_hold(own):
             return self.literal(fill, source.dtype)
         value = self.at(source, index, tuple(dict.fromkeys(bounds + own)))
         inside = self.indices.holds(own)
@@ -149,7 +149,7 @@ class Values:
             position = index[axis] - start
             own = indexing.undecided([(position, part.shape[axis])])
             start += part.shape[axis]
-            if not _never(own):
+            if not indexing.never_hold(own):
                 value = self.at(part, (*index[:axis], position, *index[axis + 1 :]), bounds + own)
                 inside = self.indices.holds(own)
                 result = self.code.let("tl.where({0}, {1}, {2})", inside, value, result) if result and inside else value
@@ -212,7 +212,3 @@ class Values:
                 f"tl.where({{0}} == {number}, {{1}}, {{2}})", self.indices.render(position), value, result
             )
         return result
-
-
-def _never(bounds: Bounds) -> bool:
-    return any(sizes.highest(position) < 0 or sizes.known_le(extent, position) for position, extent in bounds)

@@ -53,6 +53,9 @@ class _Contest:
             self.drafts[name] = self.template.draft(self.tactics[name])
         return self.drafts[name]
 
+    def first_draft(self) -> Draft:
+        return self.draft(next(iter(self.tactics)))
+
 
 class Tuner:
     def __init__(self, options: Options, nodes: int) -> None:
@@ -77,8 +80,7 @@ class Tuner:
         return self._options.gpu is not None and self._options.effort > 0
 
     def first_draft(self, template: Template[Any]) -> Draft:
-        own = self._enter(template)
-        return own.draft(next(iter(own.tactics)))
+        return self._enter(template).first_draft()
 
     def measure(self, templates: Sequence[Template[Any]]) -> dict[Template[Any], float]:
         """The microseconds of each one's best tactic, for those that can be timed."""
@@ -109,7 +111,7 @@ class Tuner:
     def _enter(self, template: Template[Any]) -> _Contest:
         if template not in self._entered:
             contest = self._entered[template] = _Contest("", template, {str(x): x for x in template.tactics()})
-            draft = contest.draft(next(iter(contest.tactics)))
+            draft = contest.first_draft()
             extents = (*draft.grid, *template.group.domain, *(x for x in draft.arguments if isinstance(x, sizes.Expr)))
             shapes = [(sizes.typical(size), sizes.lowest(size), sizes.highest(size)) for size in extents]
             identity = (
