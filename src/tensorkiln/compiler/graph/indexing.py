@@ -82,10 +82,10 @@ def through_view(view: Tensor, index: Index) -> tuple[Index, tuple[Bound, ...]]:
     )
 
 
-def through_views(tensor: Tensor, index: Index) -> tuple[Tensor, Index, tuple[Bound, ...]]:
-    """`through_view` down to the first tensor that is no view, or is padded with something other than 0."""
+def through_views(tensor: Tensor, index: Index, fill: float = 0) -> tuple[Tensor, Index, tuple[Bound, ...]]:
+    """`through_view` down to the first tensor that is no view, or is padded with something other than `fill`."""
     bounds: tuple[Bound, ...] = ()
-    while isinstance(tensor.op, View) and not (tensor.op.bounds and tensor.op.fill):
+    while isinstance(tensor.op, View) and (not tensor.op.bounds or tensor.op.fill == fill):
         index, more = through_view(tensor, index)
         tensor, bounds = tensor.inputs[0], bounds + more
     return tensor, index, bounds

@@ -1,20 +1,19 @@
 """8-bit tensors: to and from real numbers, and their products, which tensor cores sum exactly.
 
-Tensor cores get signed levels and pad with 0, so zero points are taken off afterwards:
+Tensor cores get signed levels, padded with their zero point, which is taken off afterwards:
 Σ (x - z) * w = Σ x * w - z * Σ w.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.compiler.graph import dtypes, ops, views
-from tensorkiln.compiler.graph.primitives import Arrange, Conv, Elementwise, MatMul
+from tensorkiln.compiler.graph.primitives import Conv, Elementwise, MatMul, View
 from tensorkiln.compiler.graph.tensor import Tensor
-from tensorkiln.plan import sizes
-from tensorkiln.plan.sizes import Size
 
 UNSIGNED_OFFSET = 128
 
@@ -48,9 +47,10 @@ def signed(levels: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor]:
     return (rebased(levels), zero - UNSIGNED_OFFSET) if levels.dtype == dtypes.UINT8 else (levels, zero)
 
 
-def product(like: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+def product(like: Tensor, x: Tensor, weights: Tensor, fill: float = 0) -> Tensor:
     """The convolution or matrix product `like`, of 8-bit operands."""
-    return Tensor(like.op, (x, weights), like.shape, dtypes.INT32 if x.dtype == dtypes.INT8 else dtypes.FLOAT32)
+    op = replace(like.op, fill=int(fill)) if isinstance(like.op, Conv) else like.op
+    return Tensor(op, (x, weights), like.shape, dtypes.INT32 if x.dtype == dtypes.INT8 else dtypes.FLOAT32)
 
 
 def integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor | None:
@@ -66,46 +66,27 @@ def integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor |
     return result - b_zero * ops.reduce("add", ops.cast(a, dtypes.INT32) - a_zero, [-1])
 
 
-def weight_sums(like: Tensor, weights: np.ndarray) -> np.ndarray:
-    """Σ w for each channel of a product, as a table for `look_up`.
+def integer_conv(like: Tensor, x: Tensor, zero: Tensor | None, weights: Tensor) -> Tensor:
+    """The convolution `like` of x - zero with constant int8 weights, in int32."""
+    assert isinstance(like.op, Conv) and weights.value is not None
+    x, zero = signed(x, zero)
+    fill = ops.uniform_value(zero)
+    if fill is None and _reads_padding(like, like.op):  # the zero point counts once for each tap inside the input
+        ones = ops.broadcast_to(ops.constant(1, dtypes.INT8), (1, *x.shape[1:]))
+        sums = product(replace(like, shape=(1, *like.shape[1:])), ones, weights)
+    else:
+        sums = ops.constant(weight_sums(like, weights.value), dtypes.INT32)
+    return product(like, x, weights, fill or 0) - zero * sums
 
-    A conv's table is [filters, taps that hang over the start, and over the end, for each axis].
-    """
+
+def weight_sums(like: Tensor, weights: np.ndarray) -> np.ndarray:
+    """Σ w for each channel of a product, to broadcast against it."""
     if not isinstance(like.op, Conv):
         return weights.sum(-2, dtype=np.int64, keepdims=True)
-    table = weights.sum(1, dtype=np.int64)
-    for taps, cuts in zip(weights.shape[2:], _overhangs(like, ops.axes(like.shape)[2:]), strict=True):
-        first, last, tap = np.ogrid[: sizes.highest(cuts[0]) + 1, : sizes.highest(cuts[1]) + 1, :taps]
-        table = np.tensordot(table, (tap >= first) & (tap < taps - last), (1, 2))
-    return table
+    return weights.sum(tuple(range(1, weights.ndim)), dtype=np.int64, keepdims=True).swapaxes(0, 1)
 
 
-def look_up(table: Tensor, like: Tensor) -> Tensor:
-    """A table shaped as `weight_sums` gives it, to broadcast against the product."""
-    if not isinstance(like.op, Conv):
-        return table
-    filters, space = like.shape[1], like.shape[2:]
-    if table.size == filters:
-        return ops.reshape(table, (1, filters, *[1] * len(space)))
-    table = Tensor(Arrange((*range(1, table.rank), 0), table.dtype), (table,), table.shape, table.dtype)
-    return ops.view(
-        table, (1, filters, *space), lambda _, k, *at: [k, *(cut for cuts in _overhangs(like, at) for cut in cuts)]
-    )
-
-
-def _overhangs(conv: Tensor, position: tuple[Size, ...]) -> list[tuple[Size, Size]]:
-    """For each axis, how many taps of the window at `position` lie before the input, and how many after."""
-    assert isinstance(conv.op, Conv)
+def _reads_padding(conv: Tensor, op: Conv) -> bool:
     x, weights = conv.inputs
-    result = []
-    for at, extent, taps, stride, dilation, pad in zip(
-        position, x.shape[2:], weights.shape[2:], conv.op.strides, conv.op.dilations, conv.op.pads, strict=True
-    ):
-        start = at * stride - pad
-        excesses = (-start, start + (taps - 1) * dilation + 1 - extent)
-        first, last = (
-            0 if sizes.known_le(n, 0) else sizes.minimum(sizes.ceil_div(sizes.maximum(n, 0), dilation), taps)
-            for n in excesses
-        )
-        result.append((first, last))
-    return result
+    windows = ops.windows(x, conv.shape[2:], weights.shape[2:], op.strides, op.dilations, op.pads, 0)
+    return isinstance(windows.op, View) and bool(windows.op.bounds)

@@ -103,6 +103,7 @@ class Conv(Op):
     dilations: tuple[int, ...]
     pads: tuple[Size, ...]  # before each axis; the result's shape implies those after
     groups: int
+    fill: int = 0  # what the padding holds: an 8-bit tensor's zero point
 
 
 @dataclass(frozen=True)

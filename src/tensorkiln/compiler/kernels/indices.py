@@ -22,6 +22,7 @@ class Indices:
         self.accesses: list[Size] = []  # every address in a tensor that is no weight
         self._variables: dict[Atom, Value] = {}
         self._lanes: dict[str, Value] = {}
+        self._column_counts: dict[str, int] = {}
         self._tails: dict[str, Value] = {}
         self._forwarded: dict[tuple[Buffer, Size], Value] = {}
 
@@ -41,7 +42,14 @@ class Indices:
         """A new tile axis, over range(block)."""
         name = self.code.fresh("lane")
         self._lanes[name] = value = self.code.define(name, f"tl.arange(0, {block}){orientation}", 0, frozenset([name]))
+        if orientation == COLUMNS:
+            self._column_counts[name] = block
         return self.variable("lane", block, value), value
+
+    def columns_among(self, tiles: frozenset[str]) -> tuple[Value, int]:
+        """The lanes that run across a tile, and how many they are."""
+        (name,) = tiles & self._column_counts.keys()
+        return self._lanes[name], self._column_counts[name]
 
     def tile(self, stem: str, extent: Size, number: Size, block: int, orientation: str) -> tuple[Size, Value]:
         """The positions in tile `number` of range(extent). Accesses that use them are masked past the end."""

@@ -167,28 +167,20 @@ def _in_levels(like: Tensor, options: Options) -> Callable[[np.ndarray], Tensor]
     if not found or weights.value is None or is_pinned or not _pays(like):
         return None
     source, zero, scale = found
+    if not _LOWEST <= zero < -_LOWEST:  # it could not stand in the padding
+        return None
     if source.dtype == dtypes.FLOAT8 and (zero != 0 or 0 < options.target.arch < _FIRST_FP8_ARCH):
         return None
     axis = 0 if isinstance(like.op, Conv) else weights.rank - 1
     if scale == 0 or not (recovered := recover_levels(weights.value, axis, source.dtype)):
         return None
-    if (
-        isinstance(like.op, Conv) and zero and _is_stem(like)
-    ):  # its input is copied anyway, so pad it with the zero point
-        source, like = _padded(source, like, like.op, zero)
-    steps, scales = recovered[0], recovered[1].astype(np.float64) * scale
-    sums = (
-        levels.weight_sums(like, steps)
-        if zero
-        else np.zeros([len(scales) if n == axis else 1 for n in range(weights.rank)])
-    )
-    per_channel = [-1 if n == axis else 1 for n in range(sums.ndim)]
     channels = [-1 if n == Linear(like).channel_axis else 1 for n in range(like.rank)]
+    steps, scales = recovered[0], recovered[1].astype(np.float64).reshape(channels) * scale
+    excess = zero * levels.weight_sums(like, steps) if zero else 0
 
     def make(bias: np.ndarray) -> Tensor:
-        offsets = ops.constant(zero * sums - (bias.astype(np.float64) / scales).reshape(per_channel), dtypes.FLOAT32)
-        total = levels.product(like, source, ops.constant(steps))
-        return levels.dequantize(total, levels.look_up(offsets, like), scales.reshape(channels), like.dtype)
+        offsets = excess - bias.astype(np.float64).reshape(channels) / scales
+        return levels.dequantize(levels.product(like, source, ops.constant(steps), zero), offsets, scales, like.dtype)
 
     return make
 
@@ -197,17 +189,6 @@ def _is_stem(like: Tensor) -> bool:
     return (
         isinstance(like.op, Conv) and like.op.groups == 1 and sizes.highest(like.inputs[1].shape[1]) < _ALIGNED_CHANNELS
     )
-
-
-def _padded(x: Tensor, like: Tensor, op: Conv, fill: float) -> tuple[Tensor, Tensor]:
-    """The input with its padding, and the conv that then needs none."""
-    reach = zip(like.shape[2:], op.strides, like.inputs[1].shape[2:], op.dilations, x.shape[2:], op.pads, strict=True)
-    after = [
-        (length - 1) * stride + (taps - 1) * dilation + 1 - extent - pad
-        for length, stride, taps, dilation, extent, pad in reach
-    ]
-    x = ops.pad(x, (0, 0, *op.pads), (0, 0, *after), fill)
-    return x, replace(like, op=replace(op, pads=(0,) * len(after)), inputs=(x, like.inputs[1]))
 
 
 def _pays(like: Tensor) -> bool:

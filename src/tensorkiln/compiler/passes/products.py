@@ -98,8 +98,10 @@ def _conv(tensor: Tensor, op: Conv, mode: str) -> Tensor:
 def _unfolded(x: Tensor, space: Shape, taps: Shape, op: Conv, mode: str) -> Tensor:
     """[groups, pixels, taps * channels of a group], as a view of a channels-last x."""
     batch, channels = x.shape[0], x.shape[1] // op.groups
-    x = _operand(x, (0, *range(2, x.rank), 1), (1,), mode)
-    windows = ops.windows(x, space, taps, op.strides, op.dilations, op.pads, 0)
+    # A kernel pads with one value only, so zeros around x itself must then be in memory.
+    must_be_whole = op.fill and indexing.through_views(x, indexing.axes(x.shape))[2]
+    x = _operand(x, (0, *range(2, x.rank), 1), () if must_be_whole else (1,), mode)
+    windows = ops.windows(x, space, taps, op.strides, op.dilations, op.pads, op.fill)
     windows = ops.reshape(windows, (batch, op.groups, channels, *space, *taps))
     windows = ops.transpose(windows, (1, 0, *range(3, windows.rank), 2))
     return ops.reshape(windows, (op.groups, batch * sizes.product(space), sizes.product(taps) * channels))
@@ -109,7 +111,7 @@ def _by_windows(tensor: Tensor, op: Conv) -> Tensor:
     """Without tensor cores: depthwise filters have no depth to feed them, and they lack doubles."""
     x, weights = tensor.inputs
     (batch, filters, *space), (_, depth, *taps) = tensor.shape, weights.shape
-    windows = ops.windows(x, tuple(space), tuple(taps), op.strides, op.dilations, op.pads, 0)
+    windows = ops.windows(x, tuple(space), tuple(taps), op.strides, op.dilations, op.pads, op.fill)
     per_group = filters // op.groups
     windows = ops.view(
         windows, (batch, filters, depth, *space, *taps), lambda n, k, c, *rest: (n, k // per_group * depth + c, *rest)
@@ -164,16 +166,17 @@ def _widen_channels(x: Tensor, weights: Tensor, op: Conv, space: Shape) -> tuple
     new_taps = tuple(-(-tap // block) for tap, block in zip(taps, blocks, strict=True))
     used = channels * math.prod(blocks)
 
-    def fold(source: Tensor, extents: Shape, pads: Shape) -> Tensor:
+    def fold(source: Tensor, extents: Shape, pads: Shape, fill: int = 0) -> Tensor:
         def index(first: Size, channel: Size, *at: Size) -> list[Size]:
             inner, *within = indexing.unflatten(channel, (channels, *blocks))
             return [first, inner, *(p * b + w - pad for p, b, w, pad in zip(at, blocks, within, pads, strict=True))]
 
         width = 2 * _VECTOR if source.dtype.itemsize == 1 else _VECTOR
         shape = (source.shape[0], -(-used // width) * width, *extents)
-        return ops.view(source, shape, index, fill=0, bounds=lambda _, channel, *at: [(channel, used)])
+        return ops.view(source, shape, index, fill, bounds=lambda _, channel, *at: [(channel, used)])
 
     reach = zip(space, strides, new_taps, op.dilations, strict=True)
     extents = tuple((length - 1) * stride + (tap - 1) * dilation + 1 for length, stride, tap, dilation in reach)
     unpadded = (0,) * len(space)
-    return fold(x, extents, op.pads), fold(weights, new_taps, unpadded), replace(op, strides=strides, pads=unpadded)
+    unstrided = replace(op, strides=strides, pads=unpadded)
+    return fold(x, extents, op.pads, op.fill), fold(weights, new_taps, unpadded), unstrided

@@ -138,9 +138,7 @@ def conv_integer(
     is_deep = w.shape[1:2] != (1,) or attributes.get("group", 1) == 1
     if _are_bytes(x) and is_deep and w.value is not None and np.array_equal(w.value, w.value.astype(np.int8)):
         like = conv(ops.placeholder(x.shape, dtypes.FLOAT32), ops.cast(w, dtypes.FLOAT32), **attributes)
-        x, zero = levels.signed(ops.assume_shape(x, like.inputs[0].shape), x_zero)
-        sums = levels.look_up(ops.constant(levels.weight_sums(like, w.value), dtypes.INT32), like)
-        return levels.product(like, x, ops.cast(w, dtypes.INT8)) - zero * sums
+        return levels.integer_conv(like, ops.assume_shape(x, like.inputs[0].shape), x_zero, ops.cast(w, dtypes.INT8))
     return conv(_centred(x, x_zero), w, **attributes)
 
 

@@ -54,8 +54,6 @@ def dequantize(x, zero, scale):
         # In the last bits of 1.5 * 2**23, an integer is a float without the slow conversion instruction.
         shifted = (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True)
         return (shifted - (zero + 12582912.0)) * scale
-    elif len(zero.shape) == 2 and zero.shape[0] > 1:  # a conv's table of borders: scaling it would spill registers
-        return (cast(x, tl.float32) - zero) * scale
     else:
         return cast(x, tl.float32) * scale - zero * scale  # one instruction for each element
 
