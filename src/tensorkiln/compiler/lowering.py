@@ -14,6 +14,7 @@ from tensorkiln.compiler.kernels.custom import HandWritten
 from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
+from tensorkiln.compiler.kernels.stacked_conv import StackedConv
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.layout import assign_layouts
 from tensorkiln.compiler.options import Options
@@ -54,8 +55,8 @@ class Lowering:
     def _template(self, group: Group) -> Template[Any]:
         kind: type[Template[Any]] = Pointwise
         match group.root.op:
-            case primitives.MatMul():
-                kind = MappedProduct
+            case primitives.MatMul(lines=lines):
+                kind = StackedConv if lines else MappedProduct
             case primitives.Attention():
                 kind = FlashAttention
             case primitives.Reduce(window=False):

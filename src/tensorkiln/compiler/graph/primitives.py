@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -106,6 +106,18 @@ class Conv(Op):
     fill: int = 0  # what the padding holds: an 8-bit tensor's zero point
 
 
+class Lines(NamedTuple):
+    """How a convolution's rows overlap. They are [images, `height`, `length`], and its depth is [`taps`, the rest].
+
+    Tap t of one line reads what tap t + `stride` of the line before it reads.
+    """
+
+    height: Size
+    length: Size
+    taps: int
+    stride: int
+
+
 @dataclass(frozen=True)
 class MatMul(Op):
     """[..., m, k] @ [..., k, n], of one rank.
@@ -116,6 +128,7 @@ class MatMul(Op):
 
     precision: str | None = None
     kind: str = "matmul"  # the kernel's name
+    lines: Lines | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,7 +76,7 @@ class Product(Template[Tiling]):
         batch, down, across = indexing.unflatten(number, self._counts(tactic))
         rows, columns = indices.tile("m", m, down, tactic.m, ROWS), indices.tile("n", n, across, tactic.n, COLUMNS)
         tile, part = (
-            ProductTile(values, batch, rows, columns, (tactic.m, tactic.n)),
+            ProductTile(values, batch, rows, columns, tactic.shape, tactic.transposed),
             indices.program(tactic.splits, axis=1),
         )
         self.multiply(tile, tactic, part)

@@ -40,10 +40,15 @@ class Tiling:
     splits: int = 1  # programs that share one tile's depth
     early_loads: bool = False  # load the epilogue's operands before the main loop
     lasting: int = 0  # programs on each multiprocessor, which hold their weights and take one tile after another
+    transposed: bool = False  # Hopper's tensor cores reach their full rate only with 128 columns or more
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.m, self.n
 
     def __str__(self) -> str:
         extras = f" splits={self.splits}" * (self.splits > 1) + " early" * self.early_loads
-        extras += f" lasting={self.lasting}" * (self.lasting > 0)
+        extras += f" lasting={self.lasting}" * (self.lasting > 0) + " transposed" * self.transposed
         return f"{self.m}x{self.n}x{self.k} warps={self.warps} stages={self.stages}{extras}"
 
 

@@ -99,6 +99,7 @@ class ProductTile:
     rows: Span
     columns: Span
     shape: tuple[int, int]
+    transposed: bool = False  # until `finish`
 
     def __post_init__(self) -> None:
         self.root = self.values.group.root
@@ -109,7 +110,8 @@ class ProductTile:
         code = self.values.code
         code.next_stage()
         self.total = code.here(code.fresh("total"), self.rows[1].tiles | self.columns[1].tiles)
-        code.line(f"{self.total} = tl.zeros({self.shape}, {type_name(dtypes.computed_as(self.root.dtype))})")
+        shape = self.shape[::-1] if self.transposed else self.shape
+        code.line(f"{self.total} = tl.zeros({shape}, {type_name(dtypes.computed_as(self.root.dtype))})")
         self.values.given[self.root] = self.total
 
     def add(self, a: Value, k: Span, bounds: Sequence[Bound] = ()) -> None:
@@ -122,7 +124,12 @@ class ProductTile:
             bounds,
         )
         precision = "tf32x3" if self.root.op.precision == "fp32" else "tf32"  # type: ignore[attr-defined]
-        self.values.code.line(f'{self.total} = maths.dot({a}, {b}, {self.total}, "{precision}")')
+        operands = f"{b}.T, {a}.T" if self.transposed else f"{a}, {b}"
+        self.values.code.line(f'{self.total} = maths.dot({operands}, {self.total}, "{precision}")')
+
+    def finish(self) -> None:
+        if self.transposed:
+            self.values.code.line(f"{self.total} = {self.total}.T")
 
     def multiply(self, step_depth: int, part: Size = 0, parts: int = 1) -> None:
         """The whole sum, or one of `parts` equal shares of it."""
@@ -132,34 +139,44 @@ class ProductTile:
         first, last = (indices.render((part + n) * (steps // parts)) for n in (0, 1))
         self.start()
         with code.block(f"for step in range({first}, {last}):"):
-            a = self._load_left(code.here("step"), step_depth)
+            a = self._left_at(code.here("step"), step_depth)
             lane, lanes = indices.lanes(step_depth, ROWS)
             k = indices.variable("step", steps, code.here("step")) * step_depth + lane
             self.add(a, (k, lanes), [(k, depth)])
+        self.finish()
 
-    def _load_left(self, step: Value, depth: int) -> Value:
+    def _left_at(self, step: Value, depth: int) -> Value:
         code, indices, lefts = self.values.code, self.values.indices, self.root.inputs[:-1]
         lane, lanes = indices.lanes(depth, COLUMNS)
-        tiles = self.rows[1].tiles | lanes.tiles
         counts = [sizes.ceil_div(left.shape[2], depth) for left in lefts]
+        if len(lefts) == 1:
+            return self.load_left(lefts[0], (indices.variable("step", counts[0], step) * depth + lane, lanes))
+        tiles = self.rows[1].tiles | lanes.tiles
         chosen: list[Value] = []
         for left, count, start in zip(lefts, counts, itertools.accumulate(counts, initial=0), strict=False):
             own_step = code.let(f"{{0}} - {start}", step) if start else step
             k = indices.variable("step", count, own_step) * depth + lane
-            if indexing.through_views(left, indexing.axes(left.shape))[0] in self.values.inlined:
-                return self._compute_left(left, k, tiles)
             region, address, bounds = locate(self.values.storage, left, (self.batch, self.rows[0], k))
-            inside = indices.all_of(
-                [self._inside(left, k, bounds), indices.holds(indexing.undecided([(k, left.shape[2])]))]
-            )
-            assert inside is None or len(lefts) == 1
+            assert not bounds and left.shape[2] % depth == 0
             parts = [code.pointer(region.buffer, region.dtype, "read"), indices.spread(indices.render(address), tiles)]
             if chosen:
                 parts = [
                     code.let("tl.where({0} < 0, {1}, {2})", own_step, *pair) for pair in zip(chosen, parts, strict=True)
                 ]
             chosen = parts
-        return _load_padded(self.values, lefts[0], chosen[0], chosen[1], inside, tiles)
+        return indices.load_at(chosen[0], chosen[1], None, tiles)
+
+    def load_left(self, left: Tensor, span: Span) -> Value:
+        """This tile's rows of `left`, at the positions `span` of its depth."""
+        indices, k, tiles = self.values.indices, span[0], self.rows[1].tiles | span[1].tiles
+        if indexing.through_views(left, indexing.axes(left.shape))[0] in self.values.inlined:
+            return self._compute_left(left, k, tiles)
+        region, address, bounds = locate(self.values.storage, left, (self.batch, self.rows[0], k))
+        inside = indices.all_of(
+            [self._inside(left, k, bounds), indices.holds(indexing.undecided([(k, left.shape[2])]))]
+        )
+        pointer = self.values.code.pointer(region.buffer, region.dtype, "read")
+        return _load_padded(self.values, left, pointer, indices.render(address), inside, tiles)
 
     def _compute_left(self, left: Tensor, k: Size, tiles: frozenset[str]) -> Value:
         bounds = indexing.undecided([(k, left.shape[2])])

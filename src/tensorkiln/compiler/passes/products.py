@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.compiler import precision, ranges
 from tensorkiln.compiler.graph import dtypes, indexing, ops
-from tensorkiln.compiler.graph.primitives import Arrange, Conv, Custom, Input, MatMul
+from tensorkiln.compiler.graph.primitives import Arrange, Conv, Custom, Input, Lines, MatMul
 from tensorkiln.compiler.graph.tensor import Graph, Tensor
 from tensorkiln.compiler.options import Options
 from tensorkiln.plan import sizes
@@ -60,9 +60,9 @@ def _right_operand(x: Tensor, mode: str) -> Tensor:
     return _operand(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2), (x.rank - 2,), mode)
 
 
-def _product(lefts: list[Tensor], right: Tensor, mode: str, kind: str) -> Tensor:
+def _product(lefts: list[Tensor], right: Tensor, mode: str, kind: str, lines: Lines | None = None) -> Tensor:
     dtype = {"int8": dtypes.INT32, "fp8": dtypes.FLOAT32}.get(mode, right.dtype)
-    return Tensor(MatMul(mode, kind), (*lefts, right), (*lefts[0].shape[:2], right.shape[2]), dtype)
+    return Tensor(MatMul(mode, kind, lines), (*lefts, right), (*lefts[0].shape[:2], right.shape[2]), dtype)
 
 
 def _matmul(tensor: Tensor, mode: str) -> Tensor:
@@ -90,7 +90,10 @@ def _conv(tensor: Tensor, op: Conv, mode: str) -> Tensor:
     rank, groups = len(space), op.groups
     lefts = [_unfolded(x, tuple(space), weights.shape[2:], op, mode) for x in inputs]
     rows = ops.reshape(ops.move_axis(weights, 1, -1), (groups, filters // groups, sizes.product(weights.shape[1:])))
-    product = _product(lefts, _right_operand(ops.transpose(rows, (0, 2, 1)), mode), mode, "conv")
+    taps = sizes.highest(weights.shape[2])
+    overlaps = taps > op.strides[0] and op.dilations[0] == 1
+    lines = Lines(space[0], sizes.product(space[1:]), taps, op.strides[0]) if overlaps else None
+    product = _product(lefts, _right_operand(ops.transpose(rows, (0, 2, 1)), mode), mode, "conv", lines)
     product = ops.reshape(product, (groups, batch, *space, filters // groups))
     return ops.reshape(ops.transpose(product, (1, 0, rank + 2, *range(2, rank + 2))), tensor.shape)
 

@@ -1,0 +1,111 @@
+"""More tactics for large convolutions with few filters, whose time goes into fetching each pixel once for every tap.
+
+A program takes the same pixels of several neighbouring lines of the result, so one line of input serves them all.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.compiler.graph import indexing
+from tensorkiln.compiler.graph.primitives import Lines
+from tensorkiln.compiler.kernels import matmul_tactics
+from tensorkiln.compiler.kernels.code import Value, power_of_two
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.matmul import Product
+from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.product_tile import ProductTile
+from tensorkiln.compiler.kernels.values import Values
+from tensorkiln.plan import sizes
+from tensorkiln.plan.sizes import Size
+
+_MOST_FILTERS = 128
+_TIMED = (0, 2, 4, 12)  # by effort
+# By the filters in a tile: (lines, pixels of each, bytes of depth, warps, stages, transposed)
+_STACKS = {
+    32: ((4, 64, 64, 4, 2, False), (2, 128, 64, 4, 2, False), (4, 128, 64, 8, 2, False)),
+    64: ((2, 128, 64, 4, 2, True), (4, 64, 64, 4, 3, False), (2, 128, 64, 4, 2, False)),
+    128: ((2, 128, 64, 8, 3, False),),
+}
+
+
+@dataclass(frozen=True)
+class Stack(Tiling):
+    lines: int = 2
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} lines={self.lines}"
+
+
+class StackedConv(Product):
+    @property
+    def lines(self) -> Lines:
+        assert self.op.lines
+        return self.op.lines
+
+    def tactics(self) -> list[Tiling]:
+        options, (_, m, n) = self.options, self.group.domain
+        is_large = sizes.typical(m) >= 256 * options.target.multiprocessors and sizes.highest(n) <= _MOST_FILTERS
+        stacks = self.stacks()[: _TIMED[options.effort]] if options.gpu is not None and is_large else []
+        return [*super().tactics(), *stacks]
+
+    def stacks(self) -> list[Stack]:
+        """All that can compute this convolution, whatever its size."""
+        problem = self.problem()
+        n = min(max(power_of_two(sizes.highest(problem.n)), 16), _MOST_FILTERS)
+        stacks = []
+        for lines, m, depth_bytes, warps, stages, transposed in _STACKS[max(n, 32)] if problem.itemsize <= 2 else ():
+            k = matmul_tactics.step_depth(problem, depth_bytes)
+            if self.lines.height % lines == 0 and problem.depth % (self.lines.taps * k) == 0:
+                stacks.append(Stack(m, n, k, warps, stages, transposed=transposed, lines=lines))
+        return stacks
+
+    def _counts(self, tactic: Tiling) -> tuple[Size, Size, Size]:
+        batches, downs, across = super()._counts(tactic)
+        if isinstance(tactic, Stack):
+            downs = sizes.ceil_div(self.group.domain[1] // tactic.lines, tactic.m)
+        return batches, downs, across
+
+    def _write_tile(self, values: Values, tactic: Tiling, number: Size) -> None:
+        if not isinstance(tactic, Stack):
+            return super()._write_tile(values, tactic, number)
+        indices, (_, m, n), (height, length, _, _) = values.indices, self.group.domain, self.lines
+        batch, down, across = indexing.unflatten(number, self._counts(tactic))
+        pixel, pixels = indices.tile("m", m // tactic.lines, down, tactic.m, ROWS)
+        columns = indices.tile("n", n, across, tactic.n, COLUMNS)
+        extents = (m // (height * length), height // tactic.lines, length)
+        # As variables of their own, so that a row's parts can be told apart again.
+        image, stack, within = (
+            indices.variable("at", extent, indices.render(at))
+            for at, extent in zip(indexing.unflatten(pixel, extents), extents, strict=True)
+        )
+        rows = ((image * height + stack * tactic.lines + line) * length + within for line in range(tactic.lines))
+        tiles = [
+            ProductTile(values.beside(self.group), batch, (row, pixels), columns, tactic.shape, tactic.transposed)
+            for row in rows
+        ]
+        self._multiply_all(tiles, tactic.k)
+        if not tactic.lasting:
+            values.code.prefetch_for_next(self.right, at_start=False)
+        values.code.stop_hoisting()
+        for tile in tiles:
+            tile.values.store(self.group.stores)
+
+    def _multiply_all(self, tiles: list[ProductTile], depth: int) -> None:
+        code, indices, left = tiles[0].values.code, tiles[0].values.indices, self.group.root.inputs[0]
+        steps = left.shape[2] // (self.lines.taps * depth)
+        for tile in tiles:
+            tile.start()
+        with code.block(f"for step in range({steps}):"):
+            step = indices.variable("step", steps, code.here("step"))
+            (across, across_lanes), (down, down_lanes) = (indices.lanes(depth, way) for way in (COLUMNS, ROWS))
+            loaded: dict[int, Value] = {}  # by the line of input
+            for tap in range(self.lines.taps):
+                start = (tap * steps + step) * depth
+                for number, tile in enumerate(tiles):
+                    line = number * self.lines.stride + tap
+                    if line not in loaded:
+                        loaded[line] = tile.load_left(left, (start + across, across_lanes))
+                    tile.add(loaded[line], (start + down, down_lanes))
+        for tile in tiles:
+            tile.finish()
