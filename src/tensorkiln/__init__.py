@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tensorkiln.errors import InputError as InputError
     from tensorkiln.errors import ModelError as ModelError
     from tensorkiln.errors import OutOfMemoryError as OutOfMemoryError
+    from tensorkiln.errors import StaleCacheError as StaleCacheError
     from tensorkiln.network.caffe.convert import from_caffe as from_caffe
     from tensorkiln.network.caffe.reading import read_caffe_mean as read_caffe_mean
     from tensorkiln.network.network import Network as Network
@@ -74,6 +75,7 @@ _MODULES = {
     "Pending": "runtime.backend",
     "Plugin": "network.plugins.definition",
     "Range": "build.shapes",
+    "StaleCacheError": "errors",
     "Stream": "runtime.raw",
     "Tensor": "network.tensor",
     "Transform": "vision.transform",

@@ -9,6 +9,10 @@ class InputError(Error):
     """An argument or an input tensor is not what was expected."""
 
 
+class StaleCacheError(InputError):
+    """A calibration cache was made for other weights, and there is no data to make it again."""
+
+
 class ModelError(Error):
     """A model can't be read, is invalid, or uses something unsupported."""
 

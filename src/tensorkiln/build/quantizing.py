@@ -20,7 +20,7 @@ from tensorkiln.build.shapes import Range, Shapes, read_shapes
 from tensorkiln.build.source import Source
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.network.graphs import all_nodes
-from tensorkiln.network.network import Network
+from tensorkiln.network.network import Network, is_quantized
 from tensorkiln.plan import sizes
 from tensorkiln.plan.dtypes import numpy_dtype
 from tensorkiln.plan.images import ImagePort
@@ -33,8 +33,6 @@ from tensorkiln.quantize.samples import Samples
 from tensorkiln.runtime.devices import device_name
 
 log = logging.getLogger(__name__)
-
-_MARKS_OF_QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "MatMulNBits")
 
 
 def quantize(
@@ -83,9 +81,7 @@ def quantized(
     progress: Progress | None,
 ) -> tuple[ir.Model, dict[str, Any]]:
     """`spare_device` runs the samples if ONNX Runtime refuses the model."""
-    if calibrating is None and any(
-        mark in node.op_type for node in all_nodes(model) for mark in _MARKS_OF_QUANTIZATION
-    ):
+    if calibrating is None and is_quantized(model):
         log.info("The model comes quantized, so it is built as it is, and its accuracy is unchecked.")
         return model, {"checked": False}
     settings, recording = (calibrating.settings, calibrating.recording) if calibrating else (Calibration(), None)

@@ -21,6 +21,7 @@ from tensorkiln.network.tensor import Tensor
 
 OPSET = 20
 IR_VERSION = 10
+_MARKS_OF_QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "MatMulNBits")
 
 
 class Network(Layers):
@@ -114,7 +115,7 @@ class Network(Layers):
 
     @property
     def is_quantized(self) -> bool:
-        return any(node.op_type.endswith(("QuantizeLinear", "quantizeLinear")) for node in graphs.all_nodes(self.model))
+        return is_quantized(self.model)
 
     @property
     def has_16_bit_floats(self) -> bool:
@@ -146,6 +147,10 @@ class Network(Layers):
             node.replace_input_with(place, after)
         if before is None or before.shape != after.shape:
             graphs.forget_shapes(node for node, _ in uses)
+
+
+def is_quantized(model: ir.Model) -> bool:
+    return any(mark in node.op_type for node in graphs.all_nodes(model) for mark in _MARKS_OF_QUANTIZATION)
 
 
 def finished(model: ir.Model) -> ir.Model:

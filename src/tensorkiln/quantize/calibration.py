@@ -34,6 +34,7 @@ class Calibration:
         per_channel: one scale for each output channel of a weight, and not one for all of it.
         weights_only: leave activations as they are, which needs no data.
         device: where the samples run. By default on the CPU.
+        single_file: write what TensorRT's format has no room for into the cache, and not into a file beside it.
     """
 
     data: Any = field(default=None, repr=False)
@@ -47,6 +48,7 @@ class Calibration:
     per_channel: bool = True
     weights_only: bool = False
     device: str | None = None
+    single_file: bool = False
 
     def __post_init__(self) -> None:
         method = str(self.method).lower().replace("-", "").replace("_", "")
@@ -60,7 +62,7 @@ class Calibration:
         _expect(self.tolerance is None or is_positive, "tolerance as a number above 0, or None", self.tolerance)
         _expect(_is_number(self.percentile) and 50 < self.percentile <= 100, "percentile in (50, 100]", self.percentile)
         _expect(self.ranges is None or isinstance(self.ranges, Mapping), "ranges as a dict by tensor name", self.ranges)
-        object.__setattr__(self, "ranges", {name: _span(name, given) for name, given in (self.ranges or {}).items()})
+        object.__setattr__(self, "ranges", self.spans)
 
     @property
     def spans(self) -> dict[str, Span]:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Collection
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.errors import InputError
-from tensorkiln.network import graphs, onnx_file
+from tensorkiln.errors import InputError, StaleCacheError
+from tensorkiln.network import graphs
 from tensorkiln.network.builder import not_found
 from tensorkiln.quantize.cache_file import Origin, read_cache, write_cache
 from tensorkiln.quantize.calibration import Calibration, Span
 from tensorkiln.quantize.editing import constant, is_op, name_of, only_reader, operand
+from tensorkiln.quantize.fingerprints import model_fingerprint, was_made_for
 from tensorkiln.quantize.histogram import Histogram
 from tensorkiln.quantize.methods import choose_span, relative_loss
 from tensorkiln.quantize.placement import moved_inputs
@@ -41,10 +42,10 @@ class Ranges:
         for name in settings.spans.keys() - self._values.keys():
             raise not_found("tensor", name, self._values)
         recipe = (samples, self._method, settings.percentile, settings.symmetric, settings.tolerance is None)
-        self.found = Origin(onnx_file.fingerprint(model) if self._path else "", " ".join(map(str, recipe)))
+        self.found = Origin(model_fingerprint(model) if self._path else "", " ".join(map(str, recipe)))
         self._foreign: dict[str, Span] | None = None
         self._has_samples = samples is not None
-        self._read_cache()
+        self._read_cache(model)
 
     def gather(self, needed: Collection[str], observe: Observe | None) -> dict[str, Span]:
         if self._foreign is not None:
@@ -61,9 +62,9 @@ class Ranges:
 
     def save(self) -> None:
         if self._path and self._has_samples and self._foreign is None:
-            write_cache(self._path, self.found, self._method)
+            write_cache(self._path, self.found, self._method, self._settings.single_file)
 
-    def _read_cache(self) -> None:
+    def _read_cache(self, model: ir.Model) -> None:
         if self._path is None:
             return
         cache = read_cache(self._path)
@@ -74,12 +75,14 @@ class Ranges:
                 raise InputError(f"The calibration cache '{self._path}' can't be written: its folder is missing.")
         elif cache.origin is None:
             self._foreign = cache.spans
-        elif cache.origin.model == self.found.model and (cache.origin.data == self.found.data or not self._has_samples):
+        elif (cache.origin.data == self.found.data or not self._has_samples) and was_made_for(
+            model, self.found.model, cache.origin.model
+        ):
             self.found = cache.origin
         elif self._has_samples:
             log.warning("Calibrating again: the cache '%s' was made for other data, weights or settings.", self._path)
         else:
-            raise InputError(
+            raise StaleCacheError(
                 f"The calibration cache '{self._path}' was made for another model, or for other weights. "
                 "Give calibration data to make it again."
             )

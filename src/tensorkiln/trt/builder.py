@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorkiln as tk
 from tensorkiln.trt.base import Only, Strict
-from tensorkiln.trt.calibrators import Inputs, calibration_by
+from tensorkiln.trt.calibrators import Inputs, build_calibrated
 from tensorkiln.trt.config import IBuilderConfig, IProgressMonitor
 from tensorkiln.trt.engine import METADATA_KEY, ICudaEngine
 from tensorkiln.trt.enums import BuilderFlag, DeviceType, MemoryPoolType, NetworkDefinitionCreationFlag
@@ -97,12 +97,23 @@ class Builder(Strict):
                 options["timing_cache"] = stack.enter_context(config._timing_cache._as_file())
             if config.progress_monitor is not None:
                 options["progress"] = _progress_to(config.progress_monitor, stack)
+
+            def build(calibration: tk.Calibration | None) -> tk.Engine:
+                return tk.build(translation.net, device=device, calibration=calibration, **options)
+
             if options["precision"] == "int8" and not translation.net.is_quantized:
-                options["calibration"] = stack.enter_context(_calibration(network, config, translation, device))
-            engine = tk.build(translation.net, device=device, **options)
+                engine = _build_in_int8(build, network, config, translation, device)
+            else:
+                self._warn_of_unused_ranges(network, config)
+                engine = build(None)
         engine.metadata[METADATA_KEY] = {"implicit_batch": bool(translation.lead)}
         self._logger.log(ILogger.INFO, f"Built an engine for {engine.device}, in {engine.precision}.")
         return engine
+
+    def _warn_of_unused_ranges(self, network: INetworkDefinition, config: IBuilderConfig) -> None:
+        if config.int8_calibrator is not None or any(x.dynamic_range for x in network._tensors()):
+            why = "the network has its own scales" if config.get_flag(BuilderFlag.INT8) else "BuilderFlag.INT8 is off"
+            self._logger.log(ILogger.WARNING, f"Calibrators and dynamic ranges have no effect, since {why}.")
 
     def _check_devices(self, config: IBuilderConfig) -> None:
         if DeviceType.DLA not in (config.default_device_type, *config._device_types.values()):
@@ -134,14 +145,20 @@ def _effort(level: int) -> int:
     return _EFFORTS[level]
 
 
-def _calibration(network: INetworkDefinition, config: IBuilderConfig, translation: Translation, device: str) -> Any:
+def _build_in_int8(
+    build: Callable[[tk.Calibration], tk.Engine],
+    network: INetworkDefinition,
+    config: IBuilderConfig,
+    translation: Translation,
+    device: str,
+) -> tk.Engine:
     ranges, calibrator = translation.ranges() or None, config.int8_calibrator
     if calibrator is not None:
         inputs = _calibration_inputs(network, config, translation)
-        return calibration_by(calibrator, inputs, ranges, device, is_parsed=network._parsed is not None)
+        return build_calibrated(build, calibrator, inputs, ranges, device, is_parsed=network._parsed is not None)
     if ranges is None:
         raise tk.InputError("BuilderFlag.INT8 needs config.int8_calibrator, dynamic ranges, or quantize layers.")
-    return contextlib.nullcontext(tk.Calibration(ranges=ranges))
+    return build(tk.Calibration(ranges=ranges))
 
 
 def _calibration_inputs(network: INetworkDefinition, config: IBuilderConfig, translation: Translation) -> Inputs:

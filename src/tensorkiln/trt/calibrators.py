@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import numpy as np
 import tensorkiln as tk
 from tensorkiln.trt.enums import CalibrationAlgoType, Choice
 from tensorkiln.trt.translation import ADDED, UNNAMED
+
+log = logging.getLogger(__name__)
 
 Inputs = Mapping[str, tuple[Sequence[int], np.dtype]]
 
@@ -56,21 +58,32 @@ class IInt8LegacyCalibrator(IInt8Calibrator):
         return 0.9999
 
 
-@contextlib.contextmanager
-def calibration_by(
-    calibrator: IInt8Calibrator, inputs: Inputs, ranges: Mapping[str, float] | None, device: str, is_parsed: bool
-) -> Iterator[tk.Calibration]:
-    """Around a build. As in TensorRT, a calibrator that has a cache is asked for no batches."""
+def build_calibrated(
+    build: Callable[[tk.Calibration], tk.Engine],
+    calibrator: IInt8Calibrator,
+    inputs: Inputs,
+    ranges: Mapping[str, float] | None,
+    device: str,
+    is_parsed: bool,
+) -> tk.Engine:
+    """As in TensorRT, a calibrator that has a cache is asked for no batches, unless we made it for other weights."""
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder, "calibration.cache")
+        # A calibrator keeps only the cache's bytes, so they must hold the fingerprint and the guard's choices too.
+        settings = {"cache": path, "single_file": True, "ranges": ranges, **_method(calibrator)}
         if cached := calibrator.read_calibration_cache():
             text = cached.encode() if isinstance(cached, str) else bytes(cached)
             # Layers that a script adds one by one have the numbers that TensorRT gave them.
             path.write_bytes(text if is_parsed else text.replace(UNNAMED.encode(), ADDED.encode()))
-        data = None if cached else _batches(calibrator, inputs, device)
-        yield tk.Calibration(data, cache=path, ranges=ranges, **_method(calibrator))
-        if not cached and path.exists():
+            try:
+                return build(tk.Calibration(**settings))
+            except tk.StaleCacheError:
+                log.warning("Calibrating again: the calibrator's cache was made for other weights or layers.")
+                path.unlink()
+        engine = build(tk.Calibration(_batches(calibrator, inputs, device), **settings))
+        if path.exists():
             calibrator.write_calibration_cache(memoryview(path.read_bytes()))
+        return engine
 
 
 def _method(calibrator: Any) -> dict[str, Any]:
@@ -81,7 +94,9 @@ def _method(calibrator: Any) -> dict[str, Any]:
 
 
 def _batches(calibrator: IInt8Calibrator, inputs: Inputs, device: str) -> Iterator[dict[str, np.ndarray]]:
-    while addresses := calibrator.get_batch(list(inputs)):
+    if not (addresses := calibrator.get_batch(list(inputs))):
+        raise tk.InputError("The calibrator has no cache for this network, and its get_batch gave no batch.")
+    while addresses:
         if len(addresses) != len(inputs):
             raise tk.InputError(f"get_batch must give an address for each of {list(inputs)}, but gave {addresses}.")
         # TensorRT calibrates in FP32, so that is what calibrators hold for a 16-bit input.
@@ -89,3 +104,4 @@ def _batches(calibrator: IInt8Calibrator, inputs: Inputs, device: str) -> Iterat
             name: tk.read_memory(int(address), shape, dtype if dtype.kind in "iub" else "f4", device).astype(dtype)
             for address, (name, (shape, dtype)) in zip(addresses, inputs.items(), strict=True)
         }
+        addresses = calibrator.get_batch(list(inputs))
