@@ -176,3 +176,10 @@ def test_the_command_line(cli):  # noqa: F811
     result = cli("build", "model.onnx", *flags)
     assert "unchecked" in result.out and "unchecked" in result.err
     assert "--calibration" in cli("build", "model.onnx", *flags[:4], status=1).err
+
+
+def test_samples_that_are_all_the_same_are_reported(caplog):
+    tk.quantize(linear(), random_array(6, 16))
+    assert "the same" not in caplog.text
+    tk.quantize(linear(), np.zeros((6, 16), np.float32))  # as from a calibrator that never fills its buffer
+    assert "All 6 calibration samples are the same" in caplog.text

@@ -47,6 +47,20 @@ def test_a_small_part_that_is_no_probability_is_seen_too():
     assert deviation([expected * np.nan], [expected]) == np.inf
 
 
+def test_a_map_of_scores_counts_double_and_a_classifiers_scores_do_not():
+    scores = np.random.default_rng(0).random((4, 50, 6), np.float32)
+    noisy = scores + random_array(4, 50, 6) / 100
+    plain = np.sqrt(np.mean((noisy - scores) ** 2)) / scores.std()
+    boxes = np.full((4, 50, 4), 640, np.float32)
+    for actual, expected, weight in (
+        (noisy, scores, 2),
+        (np.dstack([boxes, noisy]), np.dstack([boxes, scores]), 2),
+        (noisy * 10, scores * 10, 1),
+        (noisy.reshape(4, 300, 1, 1), scores.reshape(4, 300, 1, 1), 1),
+    ):
+        assert deviation([actual], [expected]) == pytest.approx(weight * plain, rel=1e-3)
+
+
 def test_a_residual_stream_with_one_huge_channel(any_device):
     graph = """g (float[N,16] x) => (float[N,8] y) {
         [embed] e = MatMul(x, we)

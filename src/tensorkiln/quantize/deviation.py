@@ -19,6 +19,9 @@ _GAP = 8
 _VALUES_FOR_A_GAP = 2
 _VALUES_FOR_A_PROBABILITY = 32
 _NOISE = 1e-6
+# A classifier's answer survives while the order of its scores does. A map of scores is cut at a threshold, so each
+# error near it loses a detection or a pixel.
+_WEIGHT_OF_A_SCORE_MAP = 2
 
 
 def watched_tensors(model: ir.Model, layers: Collection[str]) -> tuple[list[str], set[str]]:
@@ -67,11 +70,13 @@ def deviation(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> f
     if any(ours.shape != theirs.shape for ours, theirs in zip(actual, expected, strict=True)):
         return math.inf
     worst = _relative_error(*(np.concatenate([batch.reshape(-1) for batch in side]) for side in (actual, expected)))
-    rank = min(batch.ndim for batch in expected)
-    for axis in range(1, rank):
+    is_map = all(sum(size > 1 for size in batch.shape[1:]) > 1 for batch in expected)
+    for axis in range(1, min(batch.ndim for batch in expected)):
         if len({batch.shape[axis] for batch in expected}) == 1 and all(batch.size for batch in expected):
             ours, theirs = _by_channel(actual, axis), _by_channel(expected, axis)
-            worst = max([worst, *(_relative_error(ours[part], theirs[part]) for part in _parts(theirs))])
+            for part, are_scores in _parts(theirs):
+                weight = _WEIGHT_OF_A_SCORE_MAP if are_scores and is_map else 1
+                worst = max(worst, weight * _relative_error(ours[part], theirs[part]))
     return worst
 
 
@@ -79,22 +84,21 @@ def _by_channel(batches: Sequence[np.ndarray], axis: int) -> np.ndarray:
     return np.concatenate([np.moveaxis(batch, axis, 0).reshape(batch.shape[axis], -1) for batch in batches], 1)
 
 
-def _parts(channels: np.ndarray) -> Iterator[np.ndarray]:
-    """Groups of channels that differ in kind: probabilities, and those far smaller than the rest."""
+def _parts(channels: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
+    """Groups of channels that differ in kind: probabilities (with True), and those far smaller than the rest."""
     if channels.shape[1] < _VALUES_FOR_A_GAP:
         return
     lows, highs = channels.min(1), channels.max(1)
     is_probability = (lows >= 0) & (highs <= 1)
-    if is_probability.all():
-        return
     peaks = np.maximum(-lows, highs)
     is_left = peaks > _NOISE
-    if channels.shape[1] >= _VALUES_FOR_A_PROBABILITY and (is_probability & is_left).any():
-        yield np.flatnonzero(is_probability)
+    is_sure = is_probability.all() or channels.shape[1] >= _VALUES_FOR_A_PROBABILITY
+    if is_sure and (is_probability & is_left).any():
+        yield np.flatnonzero(is_probability), True
         is_left &= ~is_probability
     order = np.flatnonzero(is_left)[np.argsort(peaks[is_left])]
     parts = np.split(order, np.flatnonzero(peaks[order[1:]] > _GAP * peaks[order[:-1]]) + 1)
-    yield from (part for part in parts if 0 < len(part) < len(channels))
+    yield from ((part, False) for part in parts if 0 < len(part) < len(channels))
 
 
 def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:

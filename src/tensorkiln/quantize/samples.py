@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,7 +16,9 @@ from tensorkiln.plan.signature import TensorInfo
 from tensorkiln.quantize.recording import UNNAMED, Arrays, Spool, Stored, digest
 from tensorkiln.runtime.tensors import host_array, in_order
 
-MOST_HELD_ASIDE = 32
+log = logging.getLogger(__name__)
+
+_MOST_HELD_ASIDE = 32
 _HELD_ASIDE_ONE_IN = 5
 # Every activation of a batch is in memory at once, so batches are small.
 _BATCH_ELEMENTS = 2**20
@@ -37,12 +40,14 @@ class Samples:
         if not keyed:
             raise InputError("The calibration data holds no samples: its batches are empty.")
         keyed.sort(key=lambda entry: entry[0])
+        if len(keyed) > 1 and keyed[0][0] == keyed[-1][0]:
+            log.warning("All %d calibration samples are the same, so ranges and checks hold only for it.", len(keyed))
         self.all = [sample for _, sample in keyed]
         self.fingerprint = xxhash.xxh3_128_hexdigest("".join(key for key, _ in keyed).encode())
 
     def split(self) -> tuple[list[Sample], list[Sample]]:
         """Those to calibrate on, and those to check on. A lone sample has to serve as both."""
-        count = min(MOST_HELD_ASIDE, math.ceil(len(self.all) / _HELD_ASIDE_ONE_IN))
+        count = min(_MOST_HELD_ASIDE, math.ceil(len(self.all) / _HELD_ASIDE_ONE_IN))
         return self.all[count:] or self.all, self.all[:count]
 
     def batches(self, samples: Sequence[Sample]) -> Iterator[Arrays]:
