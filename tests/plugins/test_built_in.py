@@ -184,3 +184,15 @@ def test_group_normalization(any_device):
     groups = x.astype(np.float64).reshape(2, 3, -1)
     normal = ((groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 0.1)).reshape(x.shape)
     assert relative_error(engine.run(x)["y"], normal * scale[:, None, None] + bias[:, None, None]) < 1e-5
+
+
+@pytest.mark.parametrize(("batch", "opset"), [(2, 11), (2, 20), ("N", 20)])
+def test_the_shapes_of_detections_are_known_before_a_run(any_device, batch, opset):
+    (nms,) = (each for each in tk.Plugin.registered() if each.name == "EfficientNMS_TRT")
+    net = tk.Network(opset=opset)
+    net.set_outputs(
+        *nms(net, net.input("boxes", (batch, 9, 4)), net.input("scores", (batch, 9, 3)), max_output_boxes=5)
+    )
+    shapes = {"boxes": (2, 9, 4), "scores": (2, 9, 3)}
+    with tk.build(net, device=any_device, shapes=shapes, effort=0) as engine:
+        assert [info.shape for info in engine.outputs] == [(2, 1), (2, 5, 4), (2, 5), (2, 5)]

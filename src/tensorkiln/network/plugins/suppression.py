@@ -31,7 +31,7 @@ def efficient_nms(
 ) -> tuple[Tensor, ...]:
     if box_coding not in (0, 1) or iou_threshold <= 0 or max_output_boxes < 1:
         raise ValueError("box_coding must be 0 or 1, and iou_threshold and max_output_boxes above 0")
-    dtype = boxes.dtype or np.float32
+    given = boxes
     least = _logit(score_threshold) if score_activation else score_threshold
     # Both thresholds include equality here, and neither does in ONNX.
     scores = _eligible(net, scores, _just_below(least), background_class)
@@ -56,7 +56,7 @@ def efficient_nms(
     boxes = net.op("Where", _new_axis(net, is_found, 2), _pick_boxes(net, boxes, places), 0)
     scores = net.op("Where", is_found, net.sigmoid(scores) if score_activation else scores, 0)
     labels = net.op("Where", is_found, net.op("GatherElements", labels, places, axis=1), 0)
-    return count, net.cast(boxes, dtype), net.cast(scores, dtype), net.cast(labels, np.int32)
+    return _results(net, given, max_output_boxes, count, boxes, scores, net.cast(labels, np.int32))
 
 
 @plugin("BatchedNMSDynamic_TRT")
@@ -86,7 +86,7 @@ def batched_nms(
             "isNormalized=0 with caffeSemantics=0, which adds a pixel to boxes but not to their intersection, is not "
             "supported. For the plain overlap, set isNormalized=1 and clipBoxes=0"
         )
-    dtype = boxes.dtype or np.float32
+    given = boxes
     scores = _eligible(net, scores, scoreThreshold, backgroundLabelId)
     scores, rows = _top(net, net.transpose(scores, [0, 2, 1]), topK, axis=2)
     each = _size(net, scores, 2)
@@ -103,7 +103,23 @@ def batched_nms(
     boxes = net.op("Where", _new_axis(net, is_found, 2), _pick_boxes(net, boxes, places), 0)
     boxes = net.op("Clip", boxes, 0.0, 1.0) if clipBoxes else boxes
     scores, labels = net.op("Where", is_found, scores, 0), net.op("Where", is_found, places / each, -1)
-    return count, net.cast(boxes, dtype), net.cast(scores, dtype), net.cast(labels, dtype)
+    return _results(net, given, keepTopK, count, boxes, scores, net.cast(labels, given.dtype or np.float32))
+
+
+def _results(net: Network, given: Tensor, most: int, *results: Tensor) -> tuple[Tensor, ...]:
+    """Scripts allocate by the outputs' shapes, which ONNX can't follow through the suppression, so they are stated."""
+    count, boxes, scores, labels = results
+    boxes, scores = (net.cast(x, given.dtype or np.float32) for x in (boxes, scores))
+    images = given.shape[0] if given.shape else None
+
+    def shaped(x: Tensor, *sizes: int) -> Tensor:
+        if isinstance(images, int) and images > 0:
+            return net.reshape(x, [images, *sizes])
+        if net.opset >= 14:  # the first that follows a computed shape
+            x = net.op("Reshape", x, net.concat([_size(net, given, 0), sizes], 0))
+        return net.reshape(x, [0, *sizes])
+
+    return shaped(count, 1), shaped(boxes, most, 4), shaped(scores, most), shaped(labels, most)
 
 
 def _logit(probability: float) -> float:
