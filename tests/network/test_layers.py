@@ -144,3 +144,12 @@ def test_cutting_off_an_unknown_operator(any_device):
     net.set_outputs("a")
     assert tk.build(net, device=any_device).run(np.ones(4, np.float32))["a"].tolist() == [-1] * 4
     assert model.graph.output[0].name == "y"
+
+
+def test_names_stand_for_tensors_and_none_for_an_open_size():
+    net = tk.Network()
+    x = net.input("x", (None, 1, 4, 4))
+    net.relu(net.conv(x, np.ones((1, 1, 3, 3)), padding=np.array([1, 0])), name="inner")
+    net.output("inner")
+    net.rename("x", "image")
+    assert tk.build(net, device="cpu").run({"image": np.ones((3, 1, 4, 4), np.float32)})["inner"].shape == (3, 1, 4, 2)

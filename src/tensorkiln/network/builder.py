@@ -1,4 +1,4 @@
-"""Add inputs, constants, operators and outputs to a model."""
+"""Add inputs, constants and operators to a model."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class Builder:
     def opset(self) -> int:
         return self.model.opset_imports[""]
 
-    def input(self, name: str, shape: Sequence[int | str], dtype: DTypeLike = np.float32) -> Tensor:
-        """Add an input. A size given as a name is open."""
+    def input(self, name: str, shape: Sequence[int | str | None], dtype: DTypeLike = np.float32) -> Tensor:
+        """Add an input. A size given as a name or None is open."""
         element_type = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
-        sizes = [size if isinstance(size, str) else int(size) for size in shape]
+        sizes = [size if isinstance(size, str | None) else int(size) for size in shape]
         value = ir.Value(name=self._claim(name), type=element_type, shape=ir.Shape(sizes))
         self.model.graph.inputs.append(value)
         return Tensor(self, value)
@@ -42,20 +42,6 @@ class Builder:
         )
         self.model.graph.register_initializer(value)
         return Tensor(self, value)
-
-    def output(self, tensor: Tensor, name: str | None = None) -> Tensor:
-        """Make any tensor an output, under `name` or else its own."""
-        if name not in (None, tensor.name):
-            tensor = self.op("Identity", tensor, name=name)
-        if not self._own(tensor).is_graph_output():
-            self.model.graph.outputs.append(tensor.value)
-        return tensor
-
-    def rename(self, tensor: Tensor, name: str) -> None:
-        if name != tensor.name:
-            self._claim(name)
-            self._tensor_names.taken.discard(tensor.name)
-            self._own(tensor).name = name
 
     @overload
     def op(self, op_type: str, /, *inputs: Operand | None, outputs: None = None, **keywords: Any) -> Tensor: ...

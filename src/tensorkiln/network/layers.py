@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -137,7 +137,7 @@ def rank(x: Tensor) -> int:
 
 
 def _per_axis(value: PerAxis, axes: int) -> list[int]:
-    return [int(each) for each in value] if isinstance(value, Sequence) else [int(value)] * axes
+    return [int(each) for each in value] if isinstance(value, Iterable) else [int(value)] * axes
 
 
 def _window(axes: int, size: PerAxis, stride: PerAxis, padding: PerAxis) -> dict:

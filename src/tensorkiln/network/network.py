@@ -58,6 +58,22 @@ class Network(Layers):
             raise not_found("tensor", name, values)
         return Tensor(self, values[name])
 
+    def output(self, tensor: Tensor | str, name: str | None = None) -> Tensor:
+        """Make any tensor an output, under `name` or else its own."""
+        value = self._resolve(tensor)
+        if name not in (None, value.name):
+            value = self.op("Identity", Tensor(self, value), name=name).value
+        if not value.is_graph_output():
+            self.model.graph.outputs.append(value)
+        return Tensor(self, value)
+
+    def rename(self, tensor: Tensor | str, name: str) -> None:
+        value = self._resolve(tensor)
+        if name != value.name:
+            self._claim(name)
+            self._tensor_names.taken.discard(value.name)
+            value.name = name
+
     def set_outputs(self, *tensors: Tensor | str) -> None:
         """Make these the only outputs. What none of them needs is neither built nor saved."""
         self.model.graph.outputs[:] = list(dict.fromkeys(map(self._resolve, tensors)))

@@ -51,7 +51,7 @@ def from_caffe(
         blobs.write(f"{name}/mean", [name], [_subtract_mean(x, mean_array) if is_centred else x], read=[])
     for layer in layers:
         if type_key(layer_type(layer)) != "input":
-            _translate(Layer(net, layer, list(weights.get(layer.name, ()))), blobs)
+            _translate(Layer(net, layer, list(weights.get(layer.name, ())), caffemodel is not None), blobs)
 
     wanted = [outputs] if isinstance(outputs, str) else outputs or blobs.unread()
     net.set_outputs(*map(blobs.read, wanted))

@@ -42,9 +42,11 @@ class Layer:
     net: Network
     spec: Any  # its entry in the prototxt
     blobs: list[np.ndarray]  # those not yet taken
+    has_caffemodel: bool
 
     def weight(self, *shape: int) -> np.ndarray:
         """Take the next blob, which must have `shape`. Old files pad every shape to four axes with ones."""
+        require(self.has_caffemodel, "it needs weights, but no caffemodel is given.")
         if not self.blobs:
             raise ModelError(f"it needs a weight of shape {shape}, which the caffemodel lacks under this name.")
         blob = self.blobs.pop(0)
