@@ -73,6 +73,7 @@ def test_names_with_colons_and_sizes_left_open(trtexec):
     model = make_model('g (float[N,S] "a:0", float[N,T] b) => (float[N,?] y) { y = Concat<axis=1>("a:0", b) }')
     onnx.save(model, "two.onnx")
     assert "y: (3x6)" in trtexec("--onnx=two.onnx", "--shapes=a:0:3x5", "--dumpOutput")
+    assert "y: (3x7)" in trtexec("--onnx=two.onnx", "--shapes=a:0:3x5", "--shapes=b:3x2", "--dumpOutput")
 
 
 def test_caffe(trtexec):
@@ -80,6 +81,10 @@ def test_caffe(trtexec):
     Path("a.caffemodel").write_bytes(caffemodel(out=[np.ones(3)]))
     trtexec("--deploy=a.prototxt", "--model=a.caffemodel", "--output=out", "--output=prob", "--exportOutput=y.json")
     assert [entry["name"] for entry in read("y.json")] == ["out", "prob"]
+    assert "no caffemodel" in trtexec("--deploy=a.prototxt", fails=True)
+    trtexec("--deploy=a.prototxt", "--model=a.caffemodel", "--maxBatch=8", "--saveEngine=a.plan", "--skipInference")
+    assert "prob: (5x3x4x4)" in trtexec("--loadEngine=a.plan", "--batch=5", "--dumpOutput")
+    assert "prob: (3x3x4x4)" in trtexec("--deploy=a.prototxt", "--model=a.caffemodel", "--batch=3", "--dumpOutput")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +96,8 @@ def test_caffe(trtexec):
         ("--bf16", "bf16", "bf16"),
         ("--best", "fp16", "fp16"),
         ("--fp16 --precisionConstraints=obey --layerPrecisions=sec*:fp32", "fp16", "fp32"),
+        ("--fp16 --layerPrecisions=second:fp32,*:fp16", "fp16", "fp32"),
+        ("--fp16 --layerOutputTypes=second:fp32,*:fp16", "fp16", "fp32"),
         ("--int8 --fp16 --calib=a.cache", "int8", "int8"),
         ("--int8", "int8", "int8"),
         ("--fp8", "fp8", "fp8"),
@@ -134,7 +141,7 @@ def test_flags_reach_the_build(trtexec, monkeypatch, flag, option, value):
 
 
 def test_what_has_no_effect_is_logged(trtexec):
-    idle = ["--explicitBatch", "--useCudaGraph", "--noCudaGraph", "--useSpinWait"]
+    idle = ["--explicitBatch", "--useCudaGraph", "--noCudaGraph", "--useSpinWait", "--versionCompatible"]
     out = trtexec(MODEL, *idle, "--useDLACore=0", "--allowGPUFallback", "--skipInference")
     assert all(f"{flag} has no effect" in out for flag in idle) and "the GPU runs the whole network" in out
     assert "[V]" not in out and "[V] Built" in trtexec(MODEL, "--verbose", "--skipInference")
@@ -157,6 +164,12 @@ def test_what_has_no_effect_is_logged(trtexec):
         ("--int8 --saveEngine=a.plan", "noise"),
         ("--int8 --calib=missing", "missing"),
         ("--saveEngine=cnn.onnx", "overwrite"),
+        ("--exportLayerInfo=cnn.onnx", "overwrite"),
+        ("--int8 --calib=a.cache --saveEngine=a.cache", "overwrite"),
+        ("--exportTimes=missing/times.json", "no folder"),
+        ("--batch=4", "Caffe"),
+        ("--sparsity=force", "prune"),
+        ("--layerOutputTypes=first:int32", "int32"),
         ("--loadEngine=a.plan", "one of"),
         ("--noDataTransfers --includeDataTransfers", "together"),
     ],

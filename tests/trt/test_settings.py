@@ -138,3 +138,32 @@ def test_a_progress_monitor_can_cancel():
     script.config.set_flag(trt.BuilderFlag.INT8)
     script.config.int8_calibrator, script.config.progress_monitor = Calibrator(), Monitor()
     assert "cancelled" in script.failure()
+
+
+def test_an_engine_lists_each_tensor_once_whatever_its_profiles():
+    script = Script(small_cnn())
+    for batch in (1, 2):
+        script.profile("x", *[(batch, 16, 6, 6)] * 3)
+    engine = script.build()
+    assert list(engine) == ["x", "y"] and engine.num_bindings == 4 and engine[2] == "x [profile 1]"
+
+
+def test_habits_of_tensorrt_8():
+    assert trt.tensorrt.ICudaEngine is trt.ICudaEngine
+    assert trt.Logger.ERROR <= trt.Logger.WARNING < trt.Logger.INFO
+    script = Script(small_cnn(1), flags=1 | 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_PRECISION))
+    script.config.set_flag(trt.BuilderFlag.INT8)
+    script.network.get_input(0).dynamic_range = (-4, 4)
+    script.network[1].get_output(0).dynamic_range = (0, 0)  # as a table of ranges has for a dead tensor
+    assert script.build().native.inspect()["quantization"]["without_range"] == ["b"]
+
+
+def test_slips_are_named():
+    script = Script()
+    with pytest.raises(tk.InputError, match="parse_from_file"):
+        trt.OnnxParser(script.network, script.log).parse("model.onnx")
+    layer = script.network.add_reduce(script.constant(np.ones(3, np.float32)), trt.ReduceOperation.SUM, [0], True)
+    with pytest.raises(tk.InputError, match="get_output"):
+        script.network.add_softmax(layer)
+    script.output("y", layer)
+    assert f"Layer '{layer.name}'" in script.failure()

@@ -93,6 +93,7 @@ from tensorkiln.trt.values import (
 __version__ = "10.8.0"
 
 float32, float16, int8, int32, bool, uint8, fp8, bfloat16, int64 = DataType
+tensorrt = sys.modules[__name__]  # TensorRT's classes print as tensorrt.tensorrt.X, and annotations copy that
 IPluginV2Ext = IPluginV2DynamicExt = IPluginV3 = IPluginV2
 IPluginCreatorV3One = IPluginCreator
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import tensorkiln as tk
+from tensorkiln.trt.context import address_of
 from tensorkiln.trt.enums import CalibrationAlgoType, Choice
 from tensorkiln.trt.translation import ADDED, UNNAMED
 
@@ -101,7 +102,7 @@ def _batches(calibrator: IInt8Calibrator, inputs: Inputs, device: str) -> Iterat
             raise tk.InputError(f"get_batch must give an address for each of {list(inputs)}, but gave {addresses}.")
         # TensorRT calibrates in FP32, so that is what calibrators hold for a 16-bit input.
         yield {
-            name: tk.read_memory(int(address), shape, dtype if dtype.kind in "iub" else "f4", device).astype(dtype)
-            for address, (name, (shape, dtype)) in zip(addresses, inputs.items(), strict=True)
+            name: tk.read_memory(address_of(at), shape, dtype if dtype.kind in "iub" else "f4", device).astype(dtype)
+            for at, (name, (shape, dtype)) in zip(addresses, inputs.items(), strict=True)
         }
         addresses = calibrator.get_batch(list(inputs))

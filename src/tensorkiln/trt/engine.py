@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorkiln as tk
@@ -119,7 +119,11 @@ class ICudaEngine(Strict):
         return self.get_tensor_profile_shape(binding, profile_index)
 
     def __len__(self) -> int:
-        return self.num_bindings
+        return self.num_io_tensors
+
+    def __iter__(self) -> Iterator[str]:
+        """Each tensor once, as in TensorRT 10. A script would take another profile's bindings for more outputs."""
+        return iter(self._names)
 
     def __getitem__(self, key: Key) -> Any:
         if isinstance(key, str):

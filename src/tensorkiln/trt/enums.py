@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from enum import Enum
 from typing import Any
 
 import tensorkiln as tk
 
 
+@functools.total_ordering
 class Choice(Enum):
     """Converts to an int, as in `1 << int(flag)`, but equals none and is never false."""
 
     def __index__(self) -> int:
         return int(self.value)
+
+    def __lt__(self, other: Choice) -> bool:
+        """Loggers compare severities."""
+        return int(self) < int(other)
 
     @property
     def bit(self) -> int:
@@ -49,7 +55,9 @@ BuilderFlag = _choices(
     "WEIGHT_STREAMING INT4 REFIT_INDIVIDUAL STRICT_NANS MONITOR_MEMORY FP4 EDITABLE_TIMING_CACHE STRICT_TYPES "
     "ENABLE_TACTIC_HEURISTIC",
 )
-NetworkDefinitionCreationFlag = _choices("NetworkDefinitionCreationFlag", "EXPLICIT_BATCH STRONGLY_TYPED")
+NetworkDefinitionCreationFlag = _choices(
+    "NetworkDefinitionCreationFlag", "EXPLICIT_BATCH STRONGLY_TYPED EXPLICIT_PRECISION"
+)
 MemoryPoolType = _choices(
     "MemoryPoolType", "WORKSPACE DLA_MANAGED_SRAM DLA_LOCAL_DRAM DLA_GLOBAL_DRAM TACTIC_DRAM TACTIC_SHARED_MEMORY"
 )

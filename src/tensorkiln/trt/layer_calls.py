@@ -16,14 +16,13 @@ from tensorkiln.trt.values import DataType
 Sizes = Sequence[int]
 
 
-def _channel_axis(x: ITensor) -> int:
-    return max(len(x.shape) - 3, 0)
-
-
 class LayerCalls(Strict):
     def _add(self, kind: type[ILayer], *inputs: ITensor, **settings: Any) -> Any:
         network: Any = self
         return kind(network, inputs, **settings)
+
+    def _channel_axis(self, x: ITensor) -> int:
+        return max(len(self._own(x).shape) - 3, 0)
 
     def add_activation(self, input: ITensor, type: Choice) -> Any:
         return self._add(pointwise.IActivationLayer, input, function=type, alpha=None, beta=None)
@@ -41,7 +40,7 @@ class LayerCalls(Strict):
         return self._add(pointwise.ISelectLayer, condition, then_input, else_input)
 
     def add_scale(self, input: ITensor, mode: Choice, shift: Any = None, scale: Any = None, power: Any = None) -> Any:
-        return self.add_scale_nd(input, mode, shift, scale, power, _channel_axis(input))
+        return self.add_scale_nd(input, mode, shift, scale, power, self._channel_axis(input))
 
     def add_scale_nd(
         self,
@@ -99,7 +98,7 @@ class LayerCalls(Strict):
         return self._add(reductions.IReduceLayer, input, op=op, axes=axes, keep_dims=keep_dims)
 
     def add_softmax(self, input: ITensor) -> Any:
-        return self._add(reductions.ISoftMaxLayer, input, axes=1 << _channel_axis(input))
+        return self._add(reductions.ISoftMaxLayer, input, axes=1 << self._channel_axis(input))
 
     def add_topk(self, input: ITensor, op: Choice, k: int, axes: int) -> Any:
         return self._add(reductions.ITopKLayer, input, outputs=2, op=op, k=k, axes=axes)
@@ -136,7 +135,7 @@ class LayerCalls(Strict):
         return self._add(views.IUnsqueezeLayer, input, axes)
 
     def add_concatenation(self, inputs: Sequence[ITensor]) -> Any:
-        return self._add(views.IConcatenationLayer, *inputs, axis=_channel_axis(inputs[0]))
+        return self._add(views.IConcatenationLayer, *inputs, axis=self._channel_axis(inputs[0]))
 
     def add_gather(self, input: ITensor, indices: ITensor, axis: int) -> Any:
         mode = enums.GatherMode.DEFAULT

@@ -39,6 +39,8 @@ class OnnxParser(Strict):
 
     def parse(self, model: Any, path: str | None = None) -> bool:
         """`path` is where the model's file is, or would be: its external weights lie beside it."""
+        if isinstance(model, str | os.PathLike):
+            raise tk.InputError(f"parse takes a model's bytes. For the file '{model}', call parse_from_file.")
         return self._parse(bytes(model), path)
 
     def parse_from_file(self, model: str | os.PathLike[str]) -> bool:

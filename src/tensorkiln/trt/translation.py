@@ -97,11 +97,11 @@ class Translation:
         return {node.name: pinned[layer] for layer in pinned for node in self._nodes[layer] if node.name in needed}
 
     def ranges(self) -> dict[str, float]:
-        """The largest magnitude of each tensor that has a dynamic range and is needed."""
+        """The largest magnitude of each tensor that has a dynamic range and is needed. 0 to 0 counts as none."""
         ranged = {
             x: max(map(abs, x._range))
             for x in self._network._tensors()
-            if x._range and (x in self._made or x._parsed_name)
+            if x._range and any(x._range) and (x in self._made or x._parsed_name)
         }
         graph = self.net.finished().graph
         needed = {value.name for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
@@ -155,7 +155,7 @@ class Translation:
                 made = layer._typed(self, place, made)
                 # Each tensor needs a value of its own, to carry its name.
                 self._made[layer._outputs[place]] = self.op("Identity", made) if made in inputs else made
-        except tk.Error as error:
+        except (tk.Error, TypeError) as error:  # a setting may be of any type
             raise tk.ModelError(f"Layer '{layer.name}': {error}") from error
         self._nodes[layer] = list(itertools.islice(reversed(graph), len(graph) - count))
         for age, node in enumerate(self._nodes[layer]):

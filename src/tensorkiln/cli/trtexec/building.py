@@ -24,15 +24,25 @@ def open_engine(flags: Namespace) -> tk.Engine:
         if not flags.allowGPUFallback:
             raise tk.DeviceError(f"--useDLACore is refused: {why}. Add --allowGPUFallback to let the GPU run it all.")
         say(f"{why}, so the GPU runs the whole network.", "W")
-    if flags.saveEngine and not flags.saveEngine.parent.is_dir():
-        raise tk.EngineFileError(f"The engine can't be saved: there is no folder '{flags.saveEngine.parent}'.")
-    models = {path.resolve() for path in (flags.onnx, flags.deploy, flags.model) if path}
-    if flags.saveEngine and flags.saveEngine.resolve() in models:
-        raise tk.EngineFileError(f"--saveEngine would overwrite the model '{flags.saveEngine}'.")
+    _check_destinations(flags)
     started = time.perf_counter()
     engine = _load(flags) if flags.loadEngine else _build(flags)
     say(f"Engine {'loaded' if flags.loadEngine else 'built'} in {time.perf_counter() - started:.6g} sec.")
     return engine
+
+
+def _check_destinations(flags: Namespace) -> None:
+    """Before the build, which may take minutes."""
+    sources = {"model": (flags.onnx, flags.deploy, flags.model), "calibration cache": (flags.calib,)}
+    sources |= {"input": tuple((flags.loadInputs or {}).values()), "engine": (flags.loadEngine,)}
+    taken = {path.resolve(): kind for kind, paths in sources.items() for path in paths if path}
+    for flag in ("saveEngine", "exportOutput", "exportProfile", "exportLayerInfo", "exportTimes"):
+        if (path := getattr(flags, flag)) is None:
+            continue
+        if not path.parent.is_dir():
+            raise tk.InputError(f"--{flag} can't be written: there is no folder '{path.parent}'.")
+        if (kind := taken.get(path.resolve())) and (flag, kind) != ("saveEngine", "engine"):
+            raise tk.InputError(f"--{flag} would overwrite the {kind} '{path}'.")
 
 
 def _device(flags: Namespace) -> str | None:
@@ -65,13 +75,22 @@ def _build(flags: Namespace) -> tk.Engine:
             shapes=shapes,
             precision=precision,
             calibration=_calibration(net, flags, precision, shapes),
-            layer_precisions=flags.layerPrecisions,
+            layer_precisions=_layer_precisions(flags),
             plugins=flags.plugins or (),
             workspace_bytes=pools.get("workspace", flags.workspace),
             effort=_EFFORTS[flags.builderOptimizationLevel],
             timing_cache=None if flags.noBuilderCache else flags.timingCacheFile or ...,
             progress=progress,
         )
+
+
+def _layer_precisions(flags: Namespace) -> dict[str, str]:
+    """In trtexec, "*" stands for the layers that are not named, wherever it comes. In tk.build, later entries win."""
+    precisions, types = flags.layerPrecisions or {}, flags.layerOutputTypes or {}
+    if unknown := {kind for each in types.values() for kind in each.split("+")} - {"fp32", "fp16", "bf16", "int8"}:
+        raise tk.InputError(f"--layerOutputTypes can't convert a layer's output to {', '.join(sorted(unknown))}.")
+    pinned = {name: "fp32" for name, each in types.items() if "fp32" in each.split("+")} | precisions
+    return dict(sorted(pinned.items(), key=lambda entry: entry[0] != "*"))
 
 
 def _set_types(net: tk.Network, tensors: Sequence[tk.Tensor], types: list[str] | None, flag: str) -> None:
@@ -86,6 +105,8 @@ def _set_types(net: tk.Network, tensors: Sequence[tk.Tensor], types: list[str] |
 
 
 def _shapes(net: tk.Network, flags: Namespace) -> dict[str, Any]:
+    if batch := flags.maxBatch or flags.batch:  # TensorRT tunes for the largest batch
+        return {str(x.shape[0]): tk.Range(1, batch, batch) for x in net.inputs if x.shape}
     names = [x.name for x in net.inputs]
     least, usual, most = (by_input(flags, f"{corner}Shapes", names) for corner in ("min", "opt", "max"))
     if (least or most) and not least.keys() == usual.keys() == most.keys():

@@ -17,9 +17,13 @@ _TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"} | {
 _UNIT_BYTES = {"b": 1, "k": 2**10, "m": 2**20, "": 2**20, "g": 2**30}
 # CUDA graphs are always used, and the others steer only TensorRT's search for tactics, or how it waits.
 _SWITCHES_WITHOUT_EFFECT = (
-    "explicitBatch useCudaGraph noCudaGraph useSpinWait threads separateProfileRun directIO noCompilationCache"
+    "explicitBatch useCudaGraph noCudaGraph useSpinWait threads separateProfileRun directIO noCompilationCache "
+    "versionCompatible excludeLeanRuntime heuristic monitorMemory"
 )
-_VALUES_WITHOUT_EFFECT = "precisionConstraints profilingVerbosity tacticSources avgTiming minTiming maxAuxStreams"
+_VALUES_WITHOUT_EFFECT = (
+    "precisionConstraints profilingVerbosity tacticSources avgTiming minTiming maxAuxStreams sparsity nvtxMode preview "
+    "maxTactics tilingOptimizationLevel"
+)
 
 
 def _pairs(convert: Callable[[str], Any]) -> Callable[[str], dict[str, Any]]:
@@ -85,6 +89,7 @@ BUILD_FLAGS: list[Flag] = [
     ("minShapes", _pairs(_shape), None, "The least shapes, as a:1x3x224x224,b:1x128."),
     ("optShapes", _pairs(_shape), None, "The shapes to tune for."),
     ("maxShapes", _pairs(_shape), None, "The largest shapes."),
+    ("maxBatch", _within(int, 1), None, "The largest batch of a Caffe model."),
     ("fp16", None, False, "Compute in FP16."),
     ("bf16", None, False, "Compute in BF16."),
     ("int8", None, False, "Compute in INT8."),
@@ -94,6 +99,7 @@ BUILD_FLAGS: list[Flag] = [
     ("noTF32", None, False, "Compute in full FP32."),
     ("stronglyTyped", None, False, "Keep the model's types."),
     ("layerPrecisions", _pairs(str), None, "Such as '/head/*:fp32'."),
+    ("layerOutputTypes", _pairs(str), None, "The same form. fp32 pins a layer, and other types change nothing."),
     ("inputIOFormats", _formats, None, "The inputs' types, such as fp16:chw."),
     ("outputIOFormats", _formats, None, "The outputs' types."),
     ("memPoolSize", _pairs(_bytes), None, "workspace:N, in MiB."),
@@ -111,6 +117,7 @@ _OTHER_FLAGS: list[Flag] = [
     ("useDLACore", int, -1, "An error, unless --allowGPUFallback is given."),
     ("allowGPUFallback", None, False, "Let the GPU run all that was meant for DLA."),
     ("shapes", _pairs(_shape), None, "The shapes to run, and to build for if no others are given."),
+    ("batch", _within(int, 1), None, "The batch to run a Caffe model at, and to build for without --maxBatch."),
     ("loadInputs", _pairs(_path), None, "NAME:FILE,... of raw bytes. Other inputs are made up."),
     ("warmUp", _within(float, 0), 200.0, "Milliseconds before timing starts."),
     ("duration", _within(float, 0), 3.0, "The least seconds to time."),
@@ -136,12 +143,21 @@ class _Parser(argparse.ArgumentParser):
         raise tk.InputError(f"{message}.")
 
 
+class _Gather(argparse.Action):
+    """A repeated flag adds to its list of names or pairs. Any other value replaces the earlier one."""
+
+    def __call__(self, parser: object, flags: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        earlier = getattr(flags, self.dest)
+        if earlier is not self.default and isinstance(value, dict | list):
+            value = earlier | value if isinstance(value, dict) else earlier + value
+        setattr(flags, self.dest, value)
+
+
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser("tensorkiln exec", "%(prog)s --onnx=FILE | --loadEngine=FILE [flags]", allow_abbrev=False)
     for names, reader, default, text in (*BUILD_FLAGS, *_OTHER_FLAGS):
-        action = "extend" if reader is _names else "store"
         kind: dict[str, Any] = (
-            {"type": reader, "action": action, "metavar": "X"} if reader else {"action": "store_true"}
+            {"type": reader, "action": _Gather, "metavar": "X"} if reader else {"action": "store_true"}
         )
         parser.add_argument(*(f"--{name}" for name in names.split()), default=default, help=text, **kind)
     idle = [*_SWITCHES_WITHOUT_EFFECT.split(), *_VALUES_WITHOUT_EFFECT.split()]
@@ -155,5 +171,9 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         raise tk.InputError("Give one of --onnx, --deploy and --loadEngine.")
     if flags.noDataTransfers and flags.includeDataTransfers:
         raise tk.InputError("--noDataTransfers and --includeDataTransfers can't go together.")
+    if flags.sparsity == "force":
+        raise tk.InputError("--sparsity=force is refused: TensorKiln doesn't prune weights.")
+    if (flags.batch or flags.maxBatch) and (flags.onnx or flags.shapes or flags.optShapes):
+        raise tk.InputError("--batch and --maxBatch go with a Caffe model, in place of --shapes and --optShapes.")
     flags.without_effect = [name for name in idle if getattr(flags, name)]
     return flags

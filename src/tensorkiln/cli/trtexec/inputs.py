@@ -28,7 +28,10 @@ def by_input(flags: Namespace, flag: str, names: Sequence[str]) -> dict[str, Any
 
 def make_inputs(engine: tk.Engine, flags: Namespace) -> dict[str, np.ndarray]:
     names = [info.name for info in engine.inputs]
-    inputs, files = engine.sample_inputs(by_input(flags, "shapes", names)), by_input(flags, "loadInputs", names)
+    shapes = by_input(flags, "shapes", names)
+    if flags.batch:
+        shapes = {info.name: (flags.batch, *info.ranges[0].opt[1:]) for info in engine.inputs}
+    inputs, files = engine.sample_inputs(shapes), by_input(flags, "loadInputs", names)
     for name, array in inputs.items():
         if name in files:
             inputs[name] = _read_like(array, files[name], name)
