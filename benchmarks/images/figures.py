@@ -1,5 +1,6 @@
 """Latencies by the wall clock, and figures that are printed as they come."""
 
+import resource
 import statistics
 import time
 from collections import defaultdict
@@ -35,6 +36,15 @@ def median_ms(calls: dict[str, Callable[[], Any]], rounds: int = 5, repeats: int
             if repeat >= 0:
                 samples[name].append(time.perf_counter() - start)
     return {name: 1e3 * statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def rate_and_load(run: Callable[[], Sequence[object]]) -> tuple[float, str]:
+    """Images a second in one pass, and how busy the process was. Idle cores mean waiting, as for the GIL."""
+    before, start = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
+    count = len(run())
+    after, seconds = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter() - start
+    user, system = (after.ru_utime - before.ru_utime) / seconds, (after.ru_stime - before.ru_stime) / seconds
+    return count / seconds, f"{user:.1f} cores busy, and {system:.1f} in the system"
 
 
 def rate(run: Callable[[], Sequence[object]], passes: int = 2) -> tuple[float, Sequence[object]]:

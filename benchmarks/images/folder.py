@@ -2,12 +2,12 @@
 
 import logging
 import sys
-import threading
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from torchvision.transforms.v2 import functional
 
 import tensorkiln as tk
 from benchmarks import peers
-from benchmarks.images.figures import Figures, difference, rate
+from benchmarks.images import first_pass
+from benchmarks.images.figures import Figures, difference, rate, rate_and_load
 from benchmarks.images.material import CORES, CROP_FRACTION, MEAN, STD
 from benchmarks.models import MODELS
 from tensorkiln.vision.files import decode, read_bytes
@@ -99,21 +100,24 @@ def measure(root: Path, options: Namespace) -> Figures:
     with tk.load(root / "resnet50.engine") as engine:
         ours = partial(_logits, engine, paths)
         figures.add(f"{OURS}, on the first pass of a new engine", rate(ours, passes=1)[0], "images/s")
-        wait_for_decoders()
+        first_pass.wait_for_decoders()
         our_rate, logits = rate(ours)
         figures.add(OURS, our_rate, "images/s")
         _break_down(figures, engine, paths, options)
+    if options.device == "cuda":
+        first_pass.measure(figures, root / "resnet50.engine", root / "photos")
 
     rivals, rates, errors = Peers(paths, options), [], []
     for name, run in (("torchvision's GPU decoder", rivals.with_gpu_decoder), ("DataLoader", rivals.with_data_loader)):
         try:
-            their_rate, theirs = rate(run)
+            first_rate, (their_rate, theirs) = rate(run, passes=1)[0], rate(run, passes=1)
         except Exception as error:
             figures.fail(name, error)
         else:
-            rates.append(their_rate)
+            rates.append(max(first_rate, their_rate))
             errors.append(difference(logits[: len(theirs)], theirs))
-            figures.add(name, their_rate, "images/s", f"differs from ours by {errors[-1]:.1e}")
+            figures.add(name, rates[-1], "images/s", f"differs from ours by {errors[-1]:.1e}")
+            figures.add(f"{name}, on its first {len(theirs):,}", first_rate, "images/s")
     ratio = our_rate / max(rates)
     is_met = ratio >= 2 and min(errors) < _TOLERANCE
     figures.judge("ours over the best peer", ratio, "x", is_met, "2x, with the same outputs")
@@ -123,25 +127,28 @@ def measure(root: Path, options: Namespace) -> Figures:
 def _break_down(figures: Figures, engine: tk.Engine, paths: list[Path], options: Namespace) -> None:
     decoded, some = list(map(decode, paths[: options.batch])), paths[: len(paths) // 4]
 
-    def only_read(threads: int) -> Sequence[object]:
+    def only(step: Callable[[Path], Sized], threads: int) -> Sequence[object]:
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda first: [len(read_bytes(path)) for path in some[first::threads]], range(threads)))
+            list(pool.map(lambda first: [len(step(path)) for path in some[first::threads]], range(threads)))
         return some
 
+    def with_threads(threads: int) -> Sequence[object]:
+        with mock.patch("tensorkiln.runtime.mapping.usable_cores", lambda: threads):
+            return _logits(engine, some, "opencv")
+
+    fewer = sorted({CORES * 3 // 4, CORES // 2} - {0})
     stages = {
         "ours with decoder='opencv'": partial(_logits, engine, some, "opencv"),
         "ours on images that are decoded already": partial(
             _logits, engine, decoded * (len(some) // len(decoded)), "opencv"
         ),
-        "reading files alone, on one thread": partial(only_read, 1),
-        "reading files alone, on five": partial(only_read, 5),
+        **{f"ours with decoder='opencv', on {n} threads": partial(with_threads, n) for n in fewer},
+        "reading files alone, on one thread": partial(only, read_bytes, 1),
+        f"reading and decoding alone, on {CORES} threads": partial(only, decode, CORES),
     }
     for name, run in stages.items():
-        figures.add(name, rate(run)[0], "images/s")
+        run()
+        images_a_second, load = rate_and_load(run)
+        figures.add(name, images_a_second, "images/s", load)
     if options.device == "cuda":
         figures.add("one batch's compute", float(np.median(engine.time_runs(decoded, 5, 1)["compute"])), "ms")
-
-
-def wait_for_decoders() -> None:
-    while starting := [thread for thread in threading.enumerate() if thread.name == "tensorkiln-nvjpeg"]:
-        starting[0].join()

@@ -56,18 +56,23 @@ class NvJpeg:
 
     def __init__(self, double):
         self.double, self.decoded, self.batches, self.status, self.mode = double, 0, {}, 0, "RGB"
+        self.handles, self.states = [], {}
 
     def nvjpegCreateEx(self, backend, device_allocator, host_allocator, flags, handle):
         handle._obj.value = 1
+        self.handles.append(handle._obj)
 
     def nvjpegJpegStateCreate(self, handle, state):
         state._obj.value = 2
+        self.states[id(state._obj)] = handle
 
     def nvjpegDestroy(self, handle):
-        assert handle.value == 1
+        if any(handle is other for other in self.states.values()):
+            self.double.problems.append("a handle was destroyed before its state")
+        self.handles.remove(handle)
 
     def nvjpegJpegStateDestroy(self, state):
-        assert state.value == 2
+        del self.states[id(state)]
 
     def nvjpegDecodeBatchedPreAllocate(self, handle, state, count, width, height, subsampling, output_format):
         assert state.value == 2

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -51,8 +52,9 @@ def test_nvjpeg_gets_batches_only_if_it_is_right(double, nvjpeg, monkeypatch, mo
     files = [jpeg(70, 90, n) for n in range(8)]
     with engine_on_double(double) as engine:
         expected = mapped(engine, files, decoder="opencv")
-        mapped(engine, files)
-        join_our_threads()
+        for _ in range(2):  # the first decoder starts, and then the other
+            mapped(engine, files)
+            join_our_threads()
         before = nvjpeg.decoded
         assert np.abs(mapped(engine, files) - expected).max() <= 1
         assert before and nvjpeg.decoded - before == 8 * (mode == "RGB")
@@ -80,13 +82,31 @@ def test_both_decoders_share_a_long_job_of_mixed_items(engine, request, monkeypa
     join_our_threads()
 
 
-def test_closing_an_engine_ends_its_readers(double, nvjpeg):
+@pytest.mark.parametrize("status", [0, 7])
+def test_a_long_job_waits_for_nvjpeg_or_its_refusal(double, nvjpeg, monkeypatch, status):
+    create = nvjpeg.nvjpegCreateEx
+    nvjpeg.nvjpegCreateEx = lambda *arguments: time.sleep(0.2) or status or create(*arguments)
+    monkeypatch.setattr("tensorkiln.runtime.decoding.LONG_JOB", 20)
+    monkeypatch.setattr("tensorkiln.runtime.mapping.usable_cores", lambda: 2)
+    files = [jpeg(70, 90, n) for n in range(40)]
+    with engine_on_double(double) as engine:
+        expected = mapped(engine, files, decoder="opencv")
+        assert np.abs(mapped(engine, files) - expected).max() <= 1
+        join_our_threads()
+    assert nvjpeg.decoded == (0 if status else 2 * 8 + 32)  # each decoder's trial, and all batches but the first
+
+
+@pytest.mark.parametrize("shares_handle", [False, True])
+def test_closing_an_engine_ends_its_readers_and_decoders(double, nvjpeg, monkeypatch, shares_handle):
+    monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.SHARES_HANDLE", shares_handle)
     with engine_on_double(double) as engine:
         mapped(engine, [jpeg(70, 90)] * 8, decoder="nvjpeg")
         join_our_threads()
         (routes,) = engine._backend.idle_routes.values()
         processes = [decoder.reader._worker._child[0] for decoder in routes.jpegs.free]
         del routes
+        assert (len(nvjpeg.handles), len(nvjpeg.states)) == (2 - shares_handle, 2)
+    assert not nvjpeg.handles and not nvjpeg.states
     assert [process.poll() is not None for process in processes] == [True, True]
 
 

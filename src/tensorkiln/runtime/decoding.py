@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +21,8 @@ HOST_BATCH_BYTES = 256 << 20  # for a batch of decoded images. Larger ones are r
 NVJPEG_BATCHES = 5
 _OPENCV_BATCHES_ALONE = 4  # one decodes, one uploads, one computes and one downloads
 _LEAST_NVJPEG_BATCH = 8
+# Images for each core. A job this long waits for nvJPEG, whose start would crawl among threads that fill every core.
+LONG_JOB = 256
 
 
 class Route(NamedTuple):
@@ -45,14 +46,24 @@ class Routes:
         self._opencv_busy = 0
         self._new_lane = partial(Lane, gpu)
         self._lanes: list[Lane] = []
-        self._changed = threading.Condition()
+        self._changed = self.jpegs.changed
+        self._cores, self._is_long_job = cores, False
 
     @property
     def most_at_once(self) -> int:
         return max(self._opencv_alone, self._may_use_nvjpeg * NVJPEG_BATCHES)
 
+    def begin(self, count: int) -> None:
+        """A job of `count` items, or 0 where that is not known."""
+        self._is_long_job = count >= LONG_JOB * self._cores
+        if self._is_long_job:
+            self.jpegs.hurry()
+
     def take(self, items: Sequence[Any]) -> Route:
         """Wait until nvJPEG or else OpenCV has room for a batch. For one thread."""
+        with self._changed:
+            # The batch that nvJPEG is tried on does not wait, so the engine warms up meanwhile.
+            self._changed.wait_for(lambda: not (self._is_long_job and self.jpegs.is_starting))
         if self._may_use_nvjpeg:
             self.jpegs.consider(items, self._insists)
         with self._changed:

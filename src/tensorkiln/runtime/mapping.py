@@ -94,6 +94,7 @@ class Mapper:
             self._routes = backend.idle_routes.pop(settings, None) or Routes(
                 backend.gpu, self._signature.images, *settings
             )
+            self._routes.begin(len(items) if isinstance(items, list | tuple) else 0)
             runners = self._routes.most_at_once
             depth = runners + _FINISHED_EARLY
         self._loaders = ThreadPoolExecutor(self._cores, "tensorkiln-load")

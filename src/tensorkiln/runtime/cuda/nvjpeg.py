@@ -56,25 +56,42 @@ def _call(name: str, *arguments: Any) -> None:
         raise DeviceError(f"{name} failed with status {status}.")
 
 
-def _destroy(handles: tuple[c_void_p, c_void_p]) -> tuple[int]:
-    library, state = handles
-    if state:
-        _call("nvjpegJpegStateDestroy", state)
-    _call("nvjpegDestroy", library)
+def _destroy_handle(pointer: c_void_p) -> tuple[int]:
+    _call("nvjpegDestroy", pointer)
     return (0,)
+
+
+def _destroy_state(state_and_handle: tuple[c_void_p, Handle]) -> tuple[int]:
+    """The handle comes along so that it outlives the state."""
+    _call("nvjpegJpegStateDestroy", state_and_handle[0])
+    return (0,)
+
+
+class Handle(Resource):
+    """nvJPEG on one GPU. Threads may share it."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.pointer = c_void_p()
+        create = functools.partial(_call, "nvjpegCreateEx", c_int(_BACKEND_HARDWARE), None, None)
+        with gpu:
+            try:
+                create(c_uint(_INTERPOLATE_CHROMA), byref(self.pointer))
+            except DeviceError:  # older releases take no flags
+                create(c_uint(0), byref(self.pointer))
+        super().__init__(gpu, _destroy_handle, self.pointer, wait=True)
 
 
 class JpegDecoder:
     """nvJPEG's state with a stream and room for a batch. Several work side by side, each on one thread at a time."""
 
-    def __init__(self, gpu: Gpu, reader: JpegReader) -> None:
+    def __init__(self, handle: Handle, reader: JpegReader) -> None:
         self.reader = reader
-        self._gpu = gpu
+        self._gpu = gpu = handle.gpu
         self._stream = Stream(gpu)
         self._count = 0  # of images that the decoder is set up for
         self._memory: DeviceMemory | None = None
         with gpu:
-            self._handles = self._open()
+            self._handles = self._open(handle)
 
     def decode(self, jpegs: Sequence[Jpeg]) -> list[Placed]:
         """The pictures are complete on return, and last until the next call."""
@@ -122,14 +139,10 @@ class JpegDecoder:
             raise DeviceError(f"nvJPEG's pictures differ from OpenCV's by {worst:.1f} grey levels on average.")
         return worst
 
-    def _open(self) -> tuple[c_void_p, c_void_p]:
-        handles = library, state = c_void_p(), c_void_p()
-        try:
-            _call("nvjpegCreateEx", c_int(_BACKEND_HARDWARE), None, None, c_uint(_INTERPOLATE_CHROMA), byref(library))
-        except DeviceError:  # older releases take no flags
-            _call("nvjpegCreateEx", c_int(_BACKEND_HARDWARE), None, None, c_uint(0), byref(library))
-        self._owner = Resource(self._gpu, _destroy, handles, wait=True)
+    def _open(self, handle: Handle) -> tuple[c_void_p, c_void_p]:
+        handles = library, state = handle.pointer, c_void_p()
         _call("nvjpegJpegStateCreate", library, byref(state))
+        self._owner = Resource(self._gpu, _destroy_state, (state, handle), wait=True)
         # This gives the state a pool of memory, in place of allocations for each batch. It is only a hint.
         with suppress(DeviceError, AttributeError):
             one_pixel = map(c_int, (1, 1, 1, _FULL_CHROMA, _OUTPUT_INTERLEAVED_RGB))
