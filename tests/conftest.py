@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import importlib
 import os
 from pathlib import Path
 
@@ -33,6 +34,8 @@ def pytest_runtest_setup(item):
 def _temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # The tests' models are no secret, and compiling their kernels again and again would be slow.
+        patch.setattr(importlib.import_module("tensorkiln.build.api"), "_is_secret", lambda *_: False)
         yield
 
 

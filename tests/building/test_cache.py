@@ -149,3 +149,19 @@ def test_processes_that_start_together_build_once_and_a_hit_imports_little(model
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(8)]
     reports = sorted(process.communicate(timeout=120)[0].strip() for process in processes)
     assert reports == ["2.0 False"] * 7 + ["2.0 True"]
+
+
+def test_a_secret_models_kernels_stay_out_of_tritons_cache(tmp_path, monkeypatch):
+    """In another process, whose workers get these folders."""
+    pytest.importorskip("triton")
+    onnx.save(make_model("g (float[64] x) => (float[64] y) { y = Mul(x, w) }", w=np.float32(1.2345)), tmp_path / "m")
+    for name in ("TRITON_CACHE_DIR", "TMPDIR"):
+        (tmp_path / name).mkdir()
+        monkeypatch.setenv(name, str(tmp_path / name))
+    script = (
+        "import pathlib, tensorkiln as tk\n"
+        "for model in (pathlib.Path('m').read_bytes(), 'm'):\n"
+        "    tk.build(model, arch='sm_90')\n"
+        "    print(any(b'1.234' in file.read_bytes() for file in pathlib.Path().glob('*/**/*') if file.is_file()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split() == ["False", "True"]

@@ -104,7 +104,7 @@ def test_it_compiles_for_a_gpu_and_loads_without_the_compiler(tmp_path, channels
     tk.build(stem(options.channels), arch="sm_90", shapes=BATCH, preprocess=options).save(tmp_path / "e")
     script = (
         "import sys, tensorkiln.runtime.cuda.images, tensorkiln.runtime.mapping, tensorkiln.runtime.loading as loading;"
-        "print(loading.load_unbound(sys.argv[1]).images, {'triton', 'onnx', 'cv2'} & set(sys.modules))"
+        "print(loading.load(sys.argv[1], lazy=True).images, {'triton', 'onnx', 'cv2'} & set(sys.modules))"
     )
     printed = subprocess.run([sys.executable, "-c", script, tmp_path / "e"], capture_output=True, text=True, check=True)
     assert printed.stdout.strip() == f"{ {'x': options} } set()"

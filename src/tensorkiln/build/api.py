@@ -86,18 +86,21 @@ def build(
         times_kernels = options.gpu_index(device) is not None and not request.is_offline
         return make_engine(source, request, device, _timing_file(timing_cache, cache, times_kernels), progress)
 
-    may_be_secret = source.path is None and cache_dir is ...
     with read_calibration(calibration, precision, bool(request.preprocess)) as calibrating:
-        request = dataclasses.replace(request, calibration=calibrating)
-        if cache is None or may_be_secret or device == "emulator":
+        request = dataclasses.replace(request, calibration=calibrating, is_secret=_is_secret(source, cache_dir))
+        if cache is None or (source.path is None and cache_dir is ...) or device == "emulator":
             return make()
         return _through_cache(cache, source, request, device, make)
+
+
+def _is_secret(source: Source, cache_dir: PathLike | EllipsisType | None) -> bool:
+    return source.path is None and (cache_dir is None or cache_dir is ...)
 
 
 def _through_cache(
     cache: Cache, source: Source, request: options.Request, device: str | None, make: Callable[[], Engine]
 ) -> Engine:
-    load = functools.partial(loading.load, device=device) if device else loading.load_unbound
+    load = functools.partial(loading.load, device=device, lazy=True)
     fingerprint = source.fingerprint()
     key_for = functools.partial(engine_key, fingerprint + _kernel_fingerprint(source, request))
     key = key_for(request)

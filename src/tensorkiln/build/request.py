@@ -35,6 +35,7 @@ class Request:
     effort: int
     preprocess: NamedOptions = ()
     calibration: Calibrating | None = None
+    is_secret: bool = False  # nothing of the model may stay on the disk
 
 
 def choose_target(device: str | None, arch: str | None) -> tuple[str | None, Target | None]:

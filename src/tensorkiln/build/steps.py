@@ -62,6 +62,7 @@ def make_engine(
             target=request.target,
             precision="fp16" if eight_bit else request.precision,  # of all that Q/DQ nodes leave in floats
             node_precisions=node_precisions,
+            is_secret=request.is_secret,
             images=images,
             gpu=None if request.is_offline else gpu_index(device),
             effort=request.effort,

@@ -22,5 +22,6 @@ class Options:
     effort: int = 2  # 0 times nothing; 1 to 3 time ever more tactics
     workspace_bytes: int | None = None  # the most scratch memory that one kernel may use
     timing_cache: Path | None = None  # a JSON file, read and updated
+    is_secret: bool = False  # kernels hold the model's scalars, so they then stay out of Triton's own cache
     images: tuple[ImagePort, ...] = ()  # the inputs that take images
     progress: Progress = lambda stage, done, total: None

@@ -21,8 +21,3 @@ def load(source: EngineSource, device: str | None = None, *, lazy: bool = False)
 def inspect(source: EngineSource) -> dict[str, Any]:
     """What `Engine.inspect` gives, on any machine."""
     return describe(*read_engine(source))
-
-
-def load_unbound(source: EngineSource) -> Engine:
-    """Like `load`, but the engine looks for its device only if it is run. It may be for another GPU."""
-    return load(source, lazy=True)

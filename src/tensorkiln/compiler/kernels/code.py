@@ -17,11 +17,11 @@ from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Buffer, Kernel, Pointer, Target, TensorMap
 from tensorkiln.plan.sizes import Size
+from tensorkiln.plan.targets import FIRST_OVERLAPPING_ARCH
 
 _IMPORTS = "import triton\nimport triton.language as tl\n\nfrom tensorkiln.compiler.kernels.device import maths\n"
 # Room below 2**31 for the masked lanes of a last tile.
 INT32_REACH = 2**31 - 2**21
-FIRST_OVERLAPPING_ARCH = 90
 _AFTER_WAIT = 1
 
 

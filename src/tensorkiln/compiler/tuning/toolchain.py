@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from json import JSONDecodeError
@@ -27,12 +28,14 @@ def start() -> None:
     triton.runtime.cache.triton_key()
 
 
-def build(kernel: Kernel, stages: int, target: Target, most_registers: int | None = None) -> Kernel | str:
+def build(
+    kernel: Kernel, stages: int, target: Target, most_registers: int | None = None, is_secret: bool = False
+) -> Kernel | str:
     """The kernel with its cubin, or why it can't be had."""
     if kernel.cubin:
         return kernel
     try:
-        compiled = _compile(kernel, stages, target, most_registers)
+        compiled = _compile(kernel, stages, target, most_registers, is_secret)
     except Exception as error:  # Triton has no one type for its failures, and they don't all pickle
         causes: list[BaseException] = [error]
         while causes[-1].__cause__:  # one for each jit function on the way to the fault
@@ -76,7 +79,9 @@ def ptx(kernel: Kernel, stages: int, target: Target) -> str:
     return _compile(kernel, stages, target).asm["ptx"]
 
 
-def _compile(kernel: Kernel, stages: int, target: Target, most_registers: int | None = None) -> CompiledKernel:
+def _compile(
+    kernel: Kernel, stages: int, target: Target, most_registers: int | None = None, is_secret: bool = False
+) -> CompiledKernel:
     function = getattr(load_module(kernel.source), kernel.name)
     aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(kernel.parameters) if kind[0] == "*"}
     source = ASTSource(function, dict(zip(function.arg_names, kernel.parameters, strict=True)), {}, aligned)
@@ -95,9 +100,9 @@ def _compile(kernel: Kernel, stages: int, target: Target, most_registers: int | 
             knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
             options["ptx_version"] = triton.backends.nvidia.compiler.ptx_get_version(knobs.nvidia.ptxas.version)
         run = partial(triton.compile, source, target=GPUTarget("cuda", target.arch, 32), options=options)
-        try:
-            return run()
-        except (OSError, JSONDecodeError):  # Triton's own cache is full, read-only or damaged
-            with TemporaryDirectory() as folder, knobs.cache.scope():
-                knobs.cache.dir = folder
+        if not is_secret:
+            with suppress(OSError, JSONDecodeError):  # Triton's own cache is full, read-only or damaged
                 return run()
+        with TemporaryDirectory() as folder, knobs.cache.scope():
+            knobs.cache.dir = folder
+            return run()

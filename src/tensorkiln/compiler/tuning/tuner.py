@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from tensorkiln.compiler.kernels.code import FIRST_OVERLAPPING_ARCH, Draft
+from tensorkiln.compiler.kernels.code import Draft
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.tuning import trials
@@ -20,6 +20,7 @@ from tensorkiln.compiler.tuning.timing_cache import Times, TimingCache
 from tensorkiln.errors import DeviceError, Error, ModelError
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Kernel, Pointer
+from tensorkiln.plan.targets import FIRST_OVERLAPPING_ARCH
 from tensorkiln.runtime.workers import Pool, Worker, shared_pool
 
 log = logging.getLogger(__name__)
@@ -174,10 +175,12 @@ class Tuner:
             contests = [contest for contest in contests if contest.winner not in contest.kernels]
 
     def _compile(self, wanted: list[tuple[_Contest, str]], stage: str) -> None:
-        target = self._options.target
+        target, is_secret = self._options.target, self._options.is_secret
         # A generator, so that workers compile the first drafts while later ones are being written.
         drafts = (contest.draft(name) for contest, name in wanted)
-        jobs = ((as_kernel(draft, target.arch), draft.stages, target, draft.most_registers) for draft in drafts)
+        jobs = (
+            (as_kernel(draft, target.arch), draft.stages, target, draft.most_registers, is_secret) for draft in drafts
+        )
         results = (
             enumerate(job[0] for job in jobs)
             if target.emulated

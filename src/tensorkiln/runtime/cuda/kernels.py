@@ -8,19 +8,19 @@ from functools import cached_property
 from typing import Any
 
 from tensorkiln.plan.program import Kernel
+from tensorkiln.plan.targets import FIRST_OVERLAPPING_ARCH
 from tensorkiln.runtime.cuda.driver import call, cu
 from tensorkiln.runtime.cuda.gpu import Gpu, Resource
 from tensorkiln.runtime.cuda.tensor_maps import MapArgument
 
 _WARP = 32
 _SLOT_BYTES = 8
-_FIRST_OVERLAPPING_ARCH = 90
 
 
 class LoadedKernel(Resource):
     def __init__(self, gpu: Gpu, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.overlaps = kernel.overlaps and gpu.target.arch >= _FIRST_OVERLAPPING_ARCH
+        self.overlaps = kernel.overlaps and gpu.target.arch >= FIRST_OVERLAPPING_ARCH
         with gpu:
             module = call(cu.cuModuleLoadData, kernel.cubin)
             super().__init__(gpu, cu.cuModuleUnload, module, wait=True)
