@@ -28,6 +28,8 @@ from tensorkiln.compiler.graph.primitives import (
     Reduce,
     Require,
     Result,
+    RowStatistic,
+    RunMoment,
     Scatter,
     View,
 )
@@ -106,6 +108,9 @@ class _Fuser:
             case Reduce(window=False):
                 if not self._join(tensor) and not self._take_over(tensor):
                     self._start(tensor, tensor.inputs[0])
+            case RunMoment() | RowStatistic():
+                if not self._join(tensor):
+                    self._start(tensor, tensor.inputs[0] if isinstance(tensor.op, RunMoment) else tensor)
             case _:
                 if not self._join(tensor) and not self._leave_free(tensor):
                     self._start(tensor, tensor)
@@ -202,12 +207,22 @@ def _index_in(group: Group, tensor: Tensor, operands: list[Tensor]) -> Index | N
                 if first.shape == group.domain and group.members[first] == everywhere
                 else None
             )
+        case RunMoment(run=run) if holds_rows(group, first):
+            return (*group.members[first][:-1], everywhere[-1] // run)
+        case RowStatistic(moments=moments) if operands == list(tensor.inputs[moments:]):
+            return (*group.members[first][:-1], 0)
         case Elementwise() | Arrange():
             candidates = [group.members[x] for x in operands if x.shape == tensor.shape]
             for index in candidates + [everywhere] * (reduces and tensor.shape == group.domain):
                 if all(indexing.broadcast_index(index, x.shape) == group.members[x] for x in operands):
                     return index
     return None
+
+
+def holds_rows(group: Group, member: Tensor) -> bool:
+    """Whether the group is a product, each of whose rows is a row of `member`."""
+    is_product = isinstance(group.root.op, MatMul) and group.domain[-1:] == member.shape[-1:]
+    return is_product and indexing.are_whole_rows(group.members[member], indexing.axes(group.domain)[-1])
 
 
 def _own_cost(tensor: Tensor) -> float:

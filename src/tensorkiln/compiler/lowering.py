@@ -14,6 +14,7 @@ from tensorkiln.compiler.kernels.custom import HandWritten
 from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
+from tensorkiln.compiler.kernels.rowwise import Rowwise
 from tensorkiln.compiler.kernels.stacked_conv import StackedConv
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.layout import assign_layouts
@@ -61,6 +62,8 @@ class Lowering:
                 kind = FlashAttention
             case primitives.Reduce(window=False):
                 kind = Reduction
+            case primitives.RunMoment() | primitives.RowStatistic():
+                kind = Rowwise
             case CudaC():
                 kind = CompiledCuda
             case primitives.Custom():

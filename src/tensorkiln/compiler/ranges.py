@@ -14,6 +14,8 @@ from tensorkiln.compiler.graph.primitives import (
     Input,
     MatMul,
     Reduce,
+    RowStatistic,
+    RunMoment,
     Scatter,
     View,
 )
@@ -88,7 +90,7 @@ def needs_range(tensor: Tensor, wide: set[Tensor]) -> bool:
             return tensor.value is None or _magnitude(tensor.value) > float(_FP16.max)
         case Scatter():
             return True  # for atomics
-        case Reduce("add" | "mul", window=False):
+        case Reduce("add" | "mul", window=False) | RunMoment() | RowStatistic():
             return True
         case Gather():
             return tensor.inputs[0] in wide
@@ -105,6 +107,8 @@ def needs_range(tensor: Tensor, wide: set[Tensor]) -> bool:
 
 def _is_normalized(tensor: Tensor) -> bool:
     """x / sqrt(sum(x * x)), give or take constants, or a softmax: its range is small, whatever that of x."""
+    if function_of(tensor) == "normalize":
+        return True
     if function_of(tensor) == "mul":
         return any(_is_norm_of(x, factor, 1) for x, factor in (tensor.inputs, tensor.inputs[::-1]))
     return function_of(tensor) in _QUOTIENTS and _is_norm_of(tensor.inputs[0], tensor.inputs[1], -1)

@@ -79,6 +79,7 @@ FUNCTIONS: dict[str, Function] = {
     "quantize": Function("maths.nearest_int8({0} * {1} + {2})", _never, cost=2),
     "dequantize": Function("maths.dequantize({0}, {1}, {2})", _never),
     "rebase": Function("({0}.to(tl.uint8) ^ 128).to({type})", _never),
+    "normalize": Function("{0} * {1}", np.multiply),  # by a norm's factor, which makes the range small
     "floor": Function("tl.floor({0})", np.floor),
     "ceil": Function("tl.ceil({0})", np.ceil),
     "round": Function("maths.rint({0})", np.rint),  # halves go to the even neighbour

@@ -58,6 +58,11 @@ def broadcast_index(index: Index, shape: Shape) -> Index:
     return tuple(0 if extent == 1 else position for position, extent in zip(index, shape, strict=True))
 
 
+def are_whole_rows(index: Index, column: Size) -> bool:
+    """Whether the variable `column` is the last coordinate, and no other depends on it."""
+    return index[-1] == column and all(sizes.as_atom(column) not in sizes.variables(at) for at in index[:-1])
+
+
 def undecided(bounds: Iterable[Bound]) -> tuple[Bound, ...]:
     """Those of `bounds` that may fail."""
     return tuple(

@@ -93,6 +93,28 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class RunMoment(Op):
+    """Of each `run` elements along the last axis, once rounded to `dtype`. A product computes it from its tile."""
+
+    kind: str  # "mean"; the sum of "squares"; or that of squared "deviations" from the run's mean
+    run: int
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class RowStatistic(Op):
+    """One number for each row, by a function in `kernels.device.norms`, from the first inputs: the row's RunMoments.
+
+    An input after those has the same rows, and only names the kernel that is to compute this on the side.
+    """
+
+    function: str
+    moments: int
+    run: int
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class Conv(Op):
     """Of x [batch, channels, *space] with w [filters, channels / groups, *taps]. Lowered to MatMul or Reduce.
 

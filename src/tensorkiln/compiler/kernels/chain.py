@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft, Value, power_of_two
-from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Span
 from tensorkiln.compiler.kernels.matmul import Product
-from tensorkiln.compiler.kernels.product_tile import ProductTile, Span, as_operand, load
+from tensorkiln.compiler.kernels.product_tile import ProductTile, as_operand, load
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
@@ -85,7 +85,8 @@ class Chain(Template[Chunks]):
         tactics = [
             replace(tactic, chunk=min(tactic.chunk, self._width(self.group.domain[2])))
             for tactic in _TACTICS
-            if tactic.rows * (widest + tactic.chunk) / (32 * tactic.warps) <= 0.65 * (tactic.most_registers or 255)
+            if tactic.chunk >= self.middle.run
+            and tactic.rows * (widest + tactic.chunk) / (32 * tactic.warps) <= 0.65 * (tactic.most_registers or 255)
         ]
         return list(dict.fromkeys(tactics))[: (3, 3, 6, 10)[self.options.effort]]
 

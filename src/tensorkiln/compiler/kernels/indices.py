@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tensorkiln.compiler.graph import dtypes, indexing
@@ -14,12 +14,15 @@ from tensorkiln.plan.program import Buffer
 from tensorkiln.plan.sizes import Atom, Size
 
 ROWS, COLUMNS, FLAT = "[:, None]", "[None, :]", ""
+Span = tuple[Size, Value]  # positions along one axis of a tile: as an index, and in the kernel
+Order = Callable[[Size], Size]  # which of a tile's positions each lane takes
 
 
 class Indices:
     def __init__(self, code: Code) -> None:
         self.code = code
         self.accesses: list[Size] = []  # every address in a tensor that is no weight
+        self.spans: dict[Size, tuple[Size, int]] = {}  # the first position and the length of each tile's variable
         self._variables: dict[Atom, Value] = {}
         self._lanes: dict[str, Value] = {}
         self._column_counts: dict[str, int] = {}
@@ -38,7 +41,7 @@ class Indices:
     def program(self, extent: Size, axis: int = 0) -> Size:
         return self.variable("program", extent, self.code.let(f"tl.program_id({axis})", stem="program"))
 
-    def lanes(self, block: int, orientation: str) -> tuple[Size, Value]:
+    def lanes(self, block: int, orientation: str) -> Span:
         """A new tile axis, over range(block)."""
         name = self.code.fresh("lane")
         self._lanes[name] = value = self.code.define(name, f"tl.arange(0, {block}){orientation}", 0, frozenset([name]))
@@ -51,13 +54,25 @@ class Indices:
         (name,) = tiles & self._column_counts.keys()
         return self._lanes[name], self._column_counts[name]
 
-    def tile(self, stem: str, extent: Size, number: Size, block: int, orientation: str) -> tuple[Size, Value]:
+    def tile(
+        self, stem: str, extent: Size, number: Size, block: int, orientation: str, order: Order | None = None
+    ) -> Span:
         """The positions in tile `number` of range(extent). Accesses that use them are masked past the end."""
-        _, lanes = self.lanes(block, orientation)
-        value = self.code.let("{0} + {1}", self.render(number * block), lanes, stem=stem)
+        lane, lanes = self.lanes(block, orientation)
+        return self._span(stem, extent, number * block, block, self.render(order(lane)) if order else lanes, block)
+
+    def column_pieces(self, extent: Size, number: Size, block: int, piece: int) -> Iterator[Span]:
+        """A tile of columns in parts, of which whole ones may lie past the end."""
+        for start in range(0, block, piece):
+            yield self._span("n", extent, number * block + start, piece, self.lanes(piece, COLUMNS)[1], block)
+
+    def _span(self, stem: str, extent: Size, start: Size, length: int, lanes: Value, block: int) -> Span:
+        value = self.code.let("{0} + {1}", self.render(start), lanes, stem=stem)
         if extent % block != 0:
             self.mask_past(lanes, value, extent)
-        return self.variable(stem, extent, value), value
+        variable = self.variable(stem, extent, value)
+        self.spans[variable] = start, length
+        return variable, value
 
     def mask_past(self, lanes: Value, positions: Value, extent: Size) -> None:
         (name,) = lanes.tiles

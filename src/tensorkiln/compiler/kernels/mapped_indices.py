@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensorkiln.compiler.graph import dtypes
 from tensorkiln.compiler.kernels.code import Code, Value, is_wide, type_name
 from tensorkiln.compiler.kernels.indices import Indices
+from tensorkiln.compiler.kernels.pieces import split
 from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import TensorMap
@@ -26,18 +27,6 @@ def as_matrix(region: Region, address: Size, position: Sequence[Size], shape: Se
     if any(count * itemsize % _ALIGNMENT for count in (offset, columns, stride)):
         return None
     return TensorMap(region.buffer, "read", offset * itemsize, rows, columns, stride)
-
-
-def split(code: Code, tile: str, shape: tuple[int, int], columns: int) -> list[str]:
-    """The tile in pieces of `columns`, from left to right. Each thread keeps its own registers."""
-    pieces, (height, width) = [tile], shape
-    while width > columns:
-        width //= 2
-        for piece in pieces:
-            halves = f"tl.permute(tl.reshape({piece}, {height, 2, width}), (0, 2, 1))"
-            code.line(f"{piece}_0, {piece}_1 = tl.split({halves})")
-        pieces = [f"{piece}_{half}" for piece in pieces for half in (0, 1)]
-    return pieces
 
 
 @dataclass(frozen=True)

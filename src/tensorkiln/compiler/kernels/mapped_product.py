@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from tensorkiln.compiler.graph import dtypes, indexing
 from tensorkiln.compiler.kernels.code import Draft, Value, type_name
-from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
-from tensorkiln.compiler.kernels.mapped_indices import MappedIndices, Window, as_matrix, split
+from tensorkiln.compiler.kernels.indices import ROWS
+from tensorkiln.compiler.kernels.mapped_indices import MappedIndices, Window, as_matrix
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.pieces import split
 from tensorkiln.compiler.kernels.product_tile import locate
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
@@ -30,13 +31,12 @@ _TILES = (
 
 @dataclass(frozen=True)
 class MappedTiling(Tiling):
-    piece: int = 0  # columns that the epilogue takes at a time
     band: int = 1
     most_registers: int | None = None
 
     def __str__(self) -> str:
         limit = f" registers={self.most_registers}" if self.most_registers else ""
-        return f"tma {super().__str__()} piece={self.piece}" + f" band={self.band}" * (self.band > 1) + limit
+        return f"tma {super().__str__()}" + f" band={self.band}" * (self.band > 1) + limit
 
 
 class MappedProduct(Product):
@@ -67,7 +67,7 @@ class MappedProduct(Product):
             # A lasting program loads its next tile during the epilogue. Others have the loop's memory to spare.
             room = target.shared_bytes // lasting - loop_bytes - 1024 if lasting else loop_bytes
             room -= m * n * 2 * residuals
-            pieces = [piece for piece in (128, 64, 32) if piece < n and m * piece * problem.stored_bytes <= room]
+            pieces = [x for x in (128, 64, 32) if self.run <= x < n and m * x * problem.stored_bytes <= room]
             if pieces:
                 k = _STEP_BYTES // problem.itemsize
                 tiling = MappedTiling(m, n, k, warps, stages, lasting=lasting, piece=pieces[0], band=band)
@@ -117,15 +117,16 @@ class MappedProduct(Product):
         total = self._sum(values, tactic, *corner)
         code.stop_hoisting()
         row, rows = indices.tile("m", m, down, tactic.m, ROWS)
-        for place, piece in enumerate(split(code, total, shape, tactic.piece)):
-            lane, lanes = indices.lanes(tactic.piece, COLUMNS)
-            columns = indices.render(across * tactic.n + place * tactic.piece + lane)
-            if n % tactic.n != 0:  # a whole piece may lie past the end
-                indices.mask_past(lanes, columns, n)
-            column, tiles = indices.variable("n", n, columns), rows.tiles | lanes.tiles
+        pieces = zip(
+            split(code, total, shape, tactic.piece),
+            indices.column_pieces(n, across, tactic.n, tactic.piece),
+            strict=True,
+        )
+        for place, (piece, (column, columns)) in enumerate(pieces):
+            tiles = rows.tiles | columns.tiles
             indices.window = Window((row, column), (m, n), corner, shape, tactic.piece, place, tiles)
             values.position, values.given[self.group.root] = (0, row, column), code.here(piece, tiles)
-            values.store(self.group.stores)
+            self.store(values, is_last=(place + 1) * tactic.piece == tactic.n)
 
     def _place(self, indices: MappedIndices, tactic: MappedTiling, number: Size) -> tuple[Size, Size]:
         """A tile's row and column. Tiles go down a band of rows, and then across."""

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from tensorkiln.compiler.graph import dtypes, indexing
-from tensorkiln.compiler.graph.primitives import MatMul
+from tensorkiln.compiler.graph.primitives import MatMul, RowStatistic, RunMoment
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft
-from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Indices, Order, Span
 from tensorkiln.compiler.kernels.matmul_tactics import Problem, Tiling
+from tensorkiln.compiler.kernels.pieces import Dealing
 from tensorkiln.compiler.kernels.product_tile import ProductTile, locate, tap_period
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
+
+_MOST_BESIDE_MOMENTS = 128 * 64  # sums in a tile that leave registers for its rows' moments
 
 
 class Product(Template[Tiling]):
@@ -31,8 +35,16 @@ class Product(Template[Tiling]):
         operand = self.group.root.inputs[-1]
         return locate(self.storage, operand, indexing.axes(operand.shape))[0]
 
+    @property
+    def run(self) -> int:
+        """Columns that a tile must not divide, since it gives their moments."""
+        return max((x.op.run for x in self.group.live if isinstance(x.op, RunMoment)), default=1)
+
     def problem(self) -> Problem:
         lefts, (batch, m, n) = self.group.root.inputs[:-1], self.group.domain
+        widths = [
+            region.dtype.itemsize for x, region in self.group.stores if not isinstance(x.op, RunMoment | RowStatistic)
+        ]
         return Problem(
             batch,
             m,
@@ -40,7 +52,10 @@ class Product(Template[Tiling]):
             depths=tuple(left.shape[2] for left in lefts),
             period=tap_period(lefts[0]),
             itemsize=self.right.dtype.itemsize,
-            stored_bytes=sum(region.dtype.itemsize for _, region in self.group.stores),
+            stored_bytes=sum(widths),
+            narrowest_store=min(widths, default=4),
+            has_weights=self.right.buffer.space == "weight",
+            run=self.run,
             triple=self.op.precision == "fp32",
         )
 
@@ -72,27 +87,52 @@ class Product(Template[Tiling]):
         return batches, sizes.ceil_div(m, tactic.m), sizes.ceil_div(n, tactic.n)
 
     def _write_tile(self, values: Values, tactic: Tiling, number: Size) -> None:
-        indices, (_, m, n) = values.indices, self.group.domain
-        batch, down, across = indexing.unflatten(number, self._counts(tactic))
-        rows, columns = indices.tile("m", m, down, tactic.m, ROWS), indices.tile("n", n, across, tactic.n, COLUMNS)
-        tile, part = (
-            ProductTile(values, batch, rows, columns, tactic.shape, tactic.transposed),
-            indices.program(tactic.splits, axis=1),
-        )
-        self.multiply(tile, tactic, part)
+        tiles, part = self._tiles(values, tactic, number), values.indices.program(tactic.splits, axis=1)
+        pieces = self.multiply(tiles, tactic, part)
         if not tactic.lasting:  # any earlier, both would hold up this kernel's own loads
             values.code.prefetch_for_next(self.right, at_start=False)
             if sizes.typical(sizes.product(self._counts(tactic))) <= 2 * self.options.target.multiprocessors:
                 values.code.start_next()
+        for member in self.group.live if tactic.m * tactic.n <= _MOST_BESIDE_MOMENTS else ():
+            if isinstance(member.op, RowStatistic):
+                pieces[0].member(member)  # while its loads can still go before the loop
         if not tactic.early_loads:
             values.code.stop_hoisting()
-        if tactic.splits == 1:
-            values.store(self.group.stores)
-        else:
-            self._finish_last_part(tile, tactic, number, part)
+        if tactic.splits > 1:
+            return self._finish_last_part(tiles[0], tactic, number, part)
+        for piece, (member, _) in itertools.product(pieces, self.group.stores):
+            if not isinstance(member.op, RunMoment):
+                piece.member(member)  # so that no piece's loads wait for another's stores
+        for piece in pieces:
+            self.store(piece, is_last=piece is pieces[-1])
 
-    def multiply(self, tile: ProductTile, tactic: Tiling, part: Size) -> None:
-        tile.multiply(tactic.k, part, tactic.splits)
+    def store(self, piece: Values, is_last: bool = True) -> None:
+        """All pieces have the same statistics of rows. They go last, since their stores need an exchange."""
+        of_rows = [store for store in self.group.stores if isinstance(store[0].op, RowStatistic)]
+        piece.store([store for store in self.group.stores if store not in of_rows] + of_rows * is_last)
+
+    def _tiles(self, values: Values, tactic: Tiling, number: Size) -> list[ProductTile]:
+        indices, n = values.indices, self.group.domain[2]
+        batch, down, across = indexing.unflatten(number, self._counts(tactic))
+        dealing = Dealing(tactic.piece, tactic.warps) if tactic.piece else None
+        columns = indices.tile("n", n, across, tactic.n, COLUMNS, dealing.column if dealing else None)
+        tiles = [
+            ProductTile(values.beside(self.group), batch, rows, columns, tactic.shape, tactic.transposed, dealing)
+            for rows in self._rows(indices, tactic, down, dealing.row if dealing else None)
+        ]
+        if dealing:
+            pieces = list(indices.column_pieces(n, across, tactic.n, tactic.piece))
+            for tile, rows in zip(tiles, self._rows(indices, tactic, down), strict=True):
+                tile.pieces = [(rows, piece) for piece in pieces]
+        return tiles
+
+    def _rows(self, indices: Indices, tactic: Tiling, down: Size, order: Order | None = None) -> list[Span]:
+        """For each of a program's tiles."""
+        return [indices.tile("m", self.group.domain[1], down, tactic.m, ROWS, order)]
+
+    def multiply(self, tiles: list[ProductTile], tactic: Tiling, part: Size) -> list[Values]:
+        """Gives the pieces of the result."""
+        return tiles[0].multiply(tactic.k, part, tactic.splits)
 
     def _finish_last_part(self, tile: ProductTile, tactic: Tiling, number: Size, part: Size) -> None:
         """The last program to arrive adds all parts in a fixed order, so every run gives the same bits."""
@@ -110,5 +150,5 @@ class Product(Template[Tiling]):
             offsets = (indices.render(parts.address((each, *values.position))) for each in range(tactic.splits))
             loaded = [indices.load_at(pointer, offset, None, tile.total.tiles, ".cg") for offset in offsets]
             values.given[root] = code.let(" + ".join(f"{{{n}}}" for n in range(tactic.splits)), *loaded)
-            values.store(self.group.stores)
+            self.store(values)
             code.line(f"tl.store({arrived}, 0)")

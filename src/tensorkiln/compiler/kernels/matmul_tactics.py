@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from tensorkiln.compiler.kernels.code import power_of_two
+from tensorkiln.compiler.kernels.pieces import THREADS_ACROSS
 from tensorkiln.compiler.options import Options
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Target
@@ -41,6 +43,7 @@ class Tiling:
     early_loads: bool = False  # load the epilogue's operands before the main loop
     lasting: int = 0  # programs on each multiprocessor, which hold their weights and take one tile after another
     transposed: bool = False  # Hopper's tensor cores reach their full rate only with 128 columns or more
+    piece: int = 0  # columns that the epilogue takes at a time, if not all
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,7 +52,11 @@ class Tiling:
     def __str__(self) -> str:
         extras = f" splits={self.splits}" * (self.splits > 1) + " early" * self.early_loads
         extras += f" lasting={self.lasting}" * (self.lasting > 0) + " transposed" * self.transposed
+        extras += f" piece={self.piece}" * (self.piece > 0)
         return f"{self.m}x{self.n}x{self.k} warps={self.warps} stages={self.stages}{extras}"
+
+
+AnyTiling = TypeVar("AnyTiling", bound=Tiling)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,9 @@ class Problem:
     period: int | None  # a padded conv's channels
     itemsize: int
     stored_bytes: int  # per element of the result
+    narrowest_store: int  # bytes
+    has_weights: bool  # on the right, whose columns can be loaded in any order
+    run: int  # columns that no tile or piece may divide
     triple: bool  # FP32 by three TF32 products
 
     @property
@@ -73,7 +83,19 @@ def candidates(problem: Problem, options: Options) -> list[Tiling]:
         return [_emulated(problem)]
     fitting = {tiling: None for tiling in _tilings(problem, options.target) if _fits(tiling, problem, options)}
     ranked = sorted(fitting, key=lambda tiling: _cycles(tiling, problem, options.target))[: _TIMED[options.effort]]
-    return ranked + _lasting(problem, options)
+    return [dealt(tiling, problem, options.target) for tiling in ranked + _lasting(problem, options)]
+
+
+def dealt(tiling: AnyTiling, problem: Problem, target: Target) -> AnyTiling:
+    """With an epilogue that needs no exchange between threads, where its layouts allow that."""
+    piece = min(THREADS_ACROSS * 16 // problem.narrowest_store, tiling.n)
+    is_plain = tiling.splits == 1 and not tiling.transposed and tiling.m >= max(64, 16 * tiling.warps)
+    is_aligned = piece >= max(32, problem.run) and problem.n % (piece // THREADS_ACROSS) == 0
+    return (
+        replace(tiling, piece=piece)
+        if target.arch == 90 and is_plain and is_aligned and problem.has_weights
+        else tiling
+    )
 
 
 def _lasting(problem: Problem, options: Options) -> list[Tiling]:
@@ -84,7 +106,7 @@ def _lasting(problem: Problem, options: Options) -> list[Tiling]:
     k = max(power_of_two(sizes.highest(depth)), 32 // problem.itemsize)
     tilings = []
     for m, widest, warps, stages in _LASTING_TILES if k * problem.itemsize <= 512 else ():
-        n = min(max(power_of_two(problem.n), 16), widest)
+        n = max(min(max(power_of_two(problem.n), 16), widest), problem.run)
         # The epilogue's loads are pipelined too, and its exchange between warps needs room of its own.
         shared = (m * stages + n) * k * problem.itemsize + m * n * problem.stored_bytes * stages + 1024
         together = min(target.shared_bytes // shared, _REGISTERS // (m * n * 3 // 2 + warps * 32 * 60))
@@ -119,7 +141,7 @@ def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     is_small = batch * m * n < target.multiprocessors * 128 * 128
     for rows, columns, depth_bytes, warps, stages in _SMALL_TILES if is_small else _LARGE_TILES:
         rows = min(rows, max(16, power_of_two(sizes.highest(problem.m))))
-        columns = min(columns, max(16, power_of_two(sizes.highest(problem.n))))
+        columns = max(min(columns, max(16, power_of_two(sizes.highest(problem.n)))), problem.run)
         k = step_depth(problem, depth_bytes)
         steps = sizes.ceil_div(problem.depth, k)
         tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)

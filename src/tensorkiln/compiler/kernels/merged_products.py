@@ -54,10 +54,11 @@ class Pair(Product):
         tactics = [x for x in Product.tactics(wide) if x.splits == 1 and not x.lasting and x.m * x.n <= 2048 * x.warps]
         return tactics[: 2 * self.options.effort + 1]
 
-    def multiply(self, tile: ProductTile, tactic: Tiling, part: Size) -> None:
-        first = replace(tile, values=tile.values.beside(self.producer.group))
-        first.multiply(matmul_tactics.step_depth(self.producer.problem(), tactic.k * self.right.dtype.itemsize))
-        tile.values.code.stop_hoisting()
-        ((member, region),) = self.producer.group.stores
-        tile.values.indices.forward(region, first.values.index_of(member), first.values.member(member))
-        super().multiply(tile, tactic, part)
+    def multiply(self, tiles: list[ProductTile], tactic: Tiling, part: Size) -> list[Values]:
+        values, ((member, region),) = tiles[0].values, self.producer.group.stores
+        depth = matmul_tactics.step_depth(self.producer.problem(), tactic.k * self.right.dtype.itemsize)
+        pieces = replace(tiles[0], values=values.beside(self.producer.group)).multiply(depth)
+        values.code.stop_hoisting()
+        for piece in pieces:
+            values.indices.forward(region, piece.index_of(member), piece.member(member))
+        return super().multiply(tiles, tactic, part)

@@ -13,7 +13,8 @@ from tensorkiln.compiler.graph import constants, dtypes, indexing
 from tensorkiln.compiler.graph.primitives import Arrange, Bound, Index, View
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels.code import Value, type_name
-from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Span
+from tensorkiln.compiler.kernels.pieces import Dealing
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.compiler.storage import Region, Storage
 from tensorkiln.plan import sizes
@@ -21,7 +22,6 @@ from tensorkiln.plan.sizes import Size
 
 _MOST_TAPS = 31  # one bit each in an int32
 _FILL_BYTES = 1 << 14  # each program reads its own part, since one line of L2 could not serve them all
-Span = tuple[Size, Value]  # positions along one axis of a tile: as an index, and in the kernel
 
 
 def fill_of(operand: Tensor) -> float:
@@ -100,6 +100,8 @@ class ProductTile:
     columns: Span
     shape: tuple[int, int]
     transposed: bool = False  # until `finish`
+    dealing: Dealing | None = None  # of `rows` and `columns`
+    pieces: Sequence[tuple[Span, Span]] = ()  # their rows and columns in order, if these were dealt
 
     def __post_init__(self) -> None:
         self.root = self.values.group.root
@@ -127,11 +129,23 @@ class ProductTile:
         operands = f"{b}.T, {a}.T" if self.transposed else f"{a}, {b}"
         self.values.code.line(f'{self.total} = maths.dot({operands}, {self.total}, "{precision}")')
 
-    def finish(self) -> None:
+    def finish(self) -> list[Values]:
+        """What to write the epilogue with, for each piece."""
+        code = self.values.code
         if self.transposed:
-            self.values.code.line(f"{self.total} = {self.total}.T")
+            code.line(f"{self.total} = {self.total}.T")
+        if not self.dealing:
+            return [self.values]
+        results = []
+        for name, (rows, columns) in zip(
+            self.dealing.in_order(code, self.total.text, self.shape), self.pieces, strict=True
+        ):
+            results.append(piece := self.values.beside(self.values.group))
+            piece.position = (self.batch, rows[0], columns[0])
+            piece.given[self.root] = code.here(name, rows[1].tiles | columns[1].tiles)
+        return results
 
-    def multiply(self, step_depth: int, part: Size = 0, parts: int = 1) -> None:
+    def multiply(self, step_depth: int, part: Size = 0, parts: int = 1) -> list[Values]:
         """The whole sum, or one of `parts` equal shares of it."""
         code, indices = self.values.code, self.values.indices
         depth = self.root.inputs[-1].shape[1]
@@ -143,7 +157,7 @@ class ProductTile:
             lane, lanes = indices.lanes(step_depth, ROWS)
             k = indices.variable("step", steps, code.here("step")) * step_depth + lane
             self.add(a, (k, lanes), [(k, depth)])
-        self.finish()
+        return self.finish()
 
     def _left_at(self, step: Value, depth: int) -> Value:
         code, indices, lefts = self.values.code, self.values.indices, self.root.inputs[:-1]

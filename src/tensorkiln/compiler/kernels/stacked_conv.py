@@ -11,7 +11,7 @@ from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import Lines
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Value, power_of_two
-from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Indices, Order, Span
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
 from tensorkiln.compiler.kernels.product_tile import ProductTile
@@ -58,7 +58,7 @@ class StackedConv(Product):
             k = matmul_tactics.step_depth(problem, depth_bytes)
             if self.lines.height % lines == 0 and problem.depth % (self.lines.taps * k) == 0:
                 stacks.append(Stack(m, n, k, warps, stages, transposed=transposed, lines=lines))
-        return stacks
+        return [matmul_tactics.dealt(stack, problem, self.options.target) for stack in stacks]
 
     def _counts(self, tactic: Tiling) -> tuple[Size, Size, Size]:
         batches, downs, across = super()._counts(tactic)
@@ -66,46 +66,36 @@ class StackedConv(Product):
             downs = sizes.ceil_div(self.group.domain[1] // tactic.lines, tactic.m)
         return batches, downs, across
 
-    def _write_tile(self, values: Values, tactic: Tiling, number: Size) -> None:
+    def _rows(self, indices: Indices, tactic: Tiling, down: Size, order: Order | None = None) -> list[Span]:
         if not isinstance(tactic, Stack):
-            return super()._write_tile(values, tactic, number)
-        indices, (_, m, n), (height, length, _, _) = values.indices, self.group.domain, self.lines
-        batch, down, across = indexing.unflatten(number, self._counts(tactic))
-        pixel, pixels = indices.tile("m", m // tactic.lines, down, tactic.m, ROWS)
-        columns = indices.tile("n", n, across, tactic.n, COLUMNS)
+            return super()._rows(indices, tactic, down, order)
+        m, height, length = self.group.domain[1], self.lines.height, self.lines.length
+        pixel, pixels = indices.tile("m", m // tactic.lines, down, tactic.m, ROWS, order)
         extents = (m // (height * length), height // tactic.lines, length)
         # As variables of their own, so that a row's parts can be told apart again.
         image, stack, within = (
             indices.variable("at", extent, indices.render(at))
             for at, extent in zip(indexing.unflatten(pixel, extents), extents, strict=True)
         )
-        rows = ((image * height + stack * tactic.lines + line) * length + within for line in range(tactic.lines))
-        tiles = [
-            ProductTile(values.beside(self.group), batch, (row, pixels), columns, tactic.shape, tactic.transposed)
-            for row in rows
-        ]
-        self._multiply_all(tiles, tactic.k)
-        if not tactic.lasting:
-            values.code.prefetch_for_next(self.right, at_start=False)
-        values.code.stop_hoisting()
-        for tile in tiles:
-            tile.values.store(self.group.stores)
+        first = (image * height + stack * tactic.lines) * length + within
+        return [(first + line * length, pixels) for line in range(tactic.lines)]
 
-    def _multiply_all(self, tiles: list[ProductTile], depth: int) -> None:
+    def multiply(self, tiles: list[ProductTile], tactic: Tiling, part: Size) -> list[Values]:
+        if not isinstance(tactic, Stack):
+            return super().multiply(tiles, tactic, part)
         code, indices, left = tiles[0].values.code, tiles[0].values.indices, self.group.root.inputs[0]
-        steps = left.shape[2] // (self.lines.taps * depth)
+        steps = left.shape[2] // (self.lines.taps * tactic.k)
         for tile in tiles:
             tile.start()
         with code.block(f"for step in range({steps}):"):
             step = indices.variable("step", steps, code.here("step"))
-            (across, across_lanes), (down, down_lanes) = (indices.lanes(depth, way) for way in (COLUMNS, ROWS))
+            (across, across_lanes), (down, down_lanes) = (indices.lanes(tactic.k, way) for way in (COLUMNS, ROWS))
             loaded: dict[int, Value] = {}  # by the line of input
             for tap in range(self.lines.taps):
-                start = (tap * steps + step) * depth
+                start = (tap * steps + step) * tactic.k
                 for number, tile in enumerate(tiles):
                     line = number * self.lines.stride + tap
                     if line not in loaded:
                         loaded[line] = tile.load_left(left, (start + across, across_lanes))
                     tile.add(loaded[line], (start + down, down_lanes))
-        for tile in tiles:
-            tile.finish()
+        return [piece for tile in tiles for piece in tile.finish()]

@@ -21,10 +21,14 @@ from tensorkiln.compiler.graph.primitives import (
     Gather,
     Index,
     Iota,
+    MatMul,
     Reduce,
+    RowStatistic,
+    RunMoment,
     View,
 )
 from tensorkiln.compiler.graph.tensor import Tensor
+from tensorkiln.compiler.kernels import statistics
 from tensorkiln.compiler.kernels.code import Code, Value, number_text, type_name
 from tensorkiln.compiler.kernels.indices import Indices
 from tensorkiln.compiler.storage import Region, Storage
@@ -63,7 +67,9 @@ class Values:
         if found := self.code.recall(key):
             return found
         inside = [operand for operand in tensor.inputs if operand in self.group.members]
-        if not inside:
+        if isinstance(tensor.op, RowStatistic):
+            value = statistics.row_statistic(self, tensor, tensor.op)
+        elif not inside:
             value = self._compute(tensor, self.index_of(tensor), ())
         elif isinstance(tensor.op, Elementwise):
             index = self.index_of(tensor)
@@ -75,8 +81,13 @@ class Values:
 
     def store(self, stores: Iterable[tuple[Tensor, Region]]) -> None:
         # All loads come before the first store, which the compiler would not dare move them over.
-        for tensor, region, value in [(tensor, region, self.member(tensor)) for tensor, region in stores]:
-            self.indices.store(region, self.index_of(tensor), value)
+        for region, index, value in [(region, *self._placed(tensor)) for tensor, region in stores]:
+            self.indices.store(region, index, value)
+
+    def _placed(self, member: Tensor) -> tuple[Index, Value]:
+        if isinstance(member.op, RunMoment):
+            return statistics.run_moment(self, member, member.op)
+        return self.index_of(member), self.member(member)
 
     def at(self, tensor: Tensor, index: Index, bounds: Bounds = ()) -> Value:
         """Any tensor from outside the group. The index need be in range only where `bounds` hold."""
@@ -86,11 +97,12 @@ class Values:
         if 0 in tensor.shape:
             return self.literal(0, tensor.dtype)
         region = None if tensor in self.inlined else self.storage.region(tensor)
-        value = (
-            self.indices.load(region, index, self.indices.holds(bounds))
-            if region
-            else self._compute(tensor, index, bounds)
-        )
+        if region is None:
+            value = self._compute(tensor, index, bounds)
+        elif isinstance(tensor.op, RowStatistic) and isinstance(self.group.root.op, MatMul):
+            value = statistics.load_beside_tile(self, region, index, self.indices.holds(bounds))
+        else:
+            value = self.indices.load(region, index, self.indices.holds(bounds))
         return self.code.remember(key, value)
 
     def broadcast(self, tensor: Tensor, index: Index, bounds: Bounds = ()) -> Value:

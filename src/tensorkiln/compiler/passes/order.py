@@ -12,6 +12,7 @@ from tensorkiln.compiler.passes import (
     eight_bits,
     folding,
     gates,
+    norms,
     products,
     reductions,
     siblings,
@@ -35,7 +36,8 @@ PASSES = (
     simplify.relax_divisions,
     folding.read_parts_in_place,
     eight_bits.load_scales,
-    products.lower_products,  # last, since it hides convs behind views
+    products.lower_products,  # late, since it hides convs behind views
+    norms.fold_norms,
     simplify.share_repeats,  # such as the copies that two convs want of one input
 )
 

@@ -6,6 +6,7 @@ The interpreter lacks libdevice and inline PTX, and is wrong in bf16 and FP8, so
 import triton
 import triton.language as tl
 
+from tensorkiln.compiler.kernels.device import norms
 from tensorkiln.compiler.kernels.device.images import sample_image
 
 if triton.knobs.runtime.interpret:
@@ -16,7 +17,7 @@ else:
 
     from tensorkiln.compiler.kernels.device import hardware
 
-__all__ = ["sample_image"]
+__all__ = ["norms", "sample_image"]
 
 convert_float = hardware.convert_float
 dot = hardware.dot
