@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -153,3 +155,12 @@ def test_names_stand_for_tensors_and_none_for_an_open_size():
     net.output("inner")
     net.rename("x", "image")
     assert tk.build(net, device="cpu").run({"image": np.ones((3, 1, 4, 4), np.float32)})["inner"].shape == (3, 1, 4, 2)
+
+
+def test_layer_norm_and_gelu():
+    x, scale, bias = random_array(2, 3, 4), random_array(3, 4), random_array(3, 4, seed=1)
+    net = tk.Network()
+    net.output(net.gelu(net.layer_norm(net.input("x", x.shape), scale, bias, epsilon=0.1)), "y")
+    normal = (x - x.mean((1, 2), keepdims=True)) / np.sqrt(x.var((1, 2), keepdims=True) + 0.1) * scale + bias
+    expected = normal * (1 + np.vectorize(math.erf)(normal / 2**0.5)) / 2
+    assert relative_error(run(net, x=x)["y"], expected) < 1e-6
