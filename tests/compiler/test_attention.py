@@ -176,6 +176,14 @@ def test_open_batch_and_lengths_far_from_the_optimum(device):
     assert check(model, inputs, device, "fp16", shapes=shapes).count("attention") == 1
 
 
+@pytest.mark.parametrize("keys", [3, 16])
+def test_a_few_keys_lose_nothing_to_16_bit_weights(keys, device):
+    model = attention("y = Attention(q, k, v)", keys=keys, opset=23)
+    inputs = {name: x.astype(np.float16).astype(np.float32) for name, x in inputs_for(model).items()}
+    engine = tk.build(model, precision="fp16", device=device, effort=0)
+    assert relative_error(engine.run(inputs)["y"], reference(model, inputs)["y"]) < 1e-5
+
+
 def test_every_tactic(device, monkeypatch):
     """140 keys leave a small last block, and 120 a masked one."""
     models = [

@@ -169,9 +169,11 @@ class _Tile:
             scores = self._scores(code.let(f"{{0}} * {op.scale!r}", scores), start + key)
         if inside := indices.mask(keys.tiles):
             scores = code.let('tl.where({0}, {1}, float("-inf"))', inside, scores)
-        moderate = is_plain and precision.STORED_AS[op.precision].itemsize == 2
+        is_narrow = precision.STORED_AS[op.precision].itemsize == 2
+        # Over a handful of keys the weights' rounding errors don't average out, and one more product costs little.
+        moderate, exact = is_plain and is_narrow, is_narrow and _block(self.k.shape[-2]) == _block(1)
         state = "peak, total, weighted"
-        code.line(f"{state} = softmax.accumulate({scores}, {v}, {state}, {rate!r}, {moderate}, {mode})")
+        code.line(f"{state} = softmax.accumulate({scores}, {v}, {state}, {rate!r}, {moderate}, {mode}, {exact})")
 
     def _scores(self, products: Value, key: Size) -> Value:
         index, graph = (*self.batch, self.query, key), self.op.scores

@@ -24,7 +24,7 @@ def _binary(function: str, a: Tensor, b: Tensor) -> Tensor:
     return ops.apply(function, a, b)
 
 
-for _name in ("Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Sigmoid"):
+for _name in ("Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1", "Log1p", "Erf", "Sigmoid"):
     operator(_name)(partial(of_reals, _name.lower()))
 for _name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh"):
     operator(_name)(partial(of_reals, _name.lower()))
@@ -58,7 +58,10 @@ def bitwise_not(x: Tensor) -> Tensor:
 
 @operator("Where")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return ops.apply("where", condition, x, y)
+    chosen = ops.apply("where", condition, x, y)
+    # A guard that never acts, as after a softmax whose mask is constant, would hide the pattern around it.
+    always = ops.uniform_value(condition)
+    return chosen if always is None or chosen.value is not None else ops.broadcast_to(x if always else y, chosen.shape)
 
 
 @operator("Neg")

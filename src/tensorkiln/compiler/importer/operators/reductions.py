@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tensorkiln.compiler.graph import dtypes, ops
+from tensorkiln.compiler.graph.primitives import Elementwise, Reduce
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer.arguments import (
     Listed,
@@ -90,11 +91,28 @@ def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> list[int]:
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     shifted = x - ops.reduce("max", x, axes)
+    return shifted - _log_of_powers(shifted, axes)
+
+
+def _log_of_powers(shifted: Tensor, axes: Sequence[int]) -> Tensor:
+    """log(sum(exp(shifted))), where the peak is 0."""
     # The peak's own 1 is kept out of the sum, where it would round away a near-certain class's small loss.
     is_peak = shifted >= 0
     others = ops.reduce("add", ops.apply("where", is_peak, 0, ops.apply("exp", shifted)), axes)
-    ties = ops.reduce("add", ops.cast(is_peak, x.dtype), axes) - 1
-    return shifted - ops.apply("log1p", others + ties)
+    ties = ops.reduce("add", ops.cast(is_peak, shifted.dtype), axes) - 1
+    return ops.apply("log1p", others + ties)
+
+
+@operator("Log")
+def log(x: Tensor) -> Tensor:
+    """A LogSoftmax that is spelled out is as exact as the operator."""
+    match x:
+        case Tensor(
+            Reduce("add", axes, window),
+            [Tensor(Elementwise("exp"), [Tensor(Elementwise("sub"), [scores, peak]) as shifted])],
+        ) if peak.op == Reduce("max", axes, window) and peak.inputs == (scores,):
+            return _log_of_powers(shifted, axes)
+    return of_reals("log", x)
 
 
 @operator("Softmax", "LogSoftmax")

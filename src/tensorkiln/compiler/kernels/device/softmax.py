@@ -7,10 +7,21 @@ from tensorkiln.compiler.kernels.device import maths
 
 
 @triton.jit
-def accumulate(scores, values, peak, total, weighted, rate: tl.constexpr, moderate: tl.constexpr, mode: tl.constexpr):
+def accumulate(
+    scores,
+    values,
+    peak,
+    total,
+    weighted,
+    rate: tl.constexpr,
+    moderate: tl.constexpr,
+    mode: tl.constexpr,
+    exact: tl.constexpr,
+):
     """Each row's peak, sum of powers and weighted sum, after these keys. A power is 2 ** ((score - peak) * rate).
 
     `moderate` scores hold no mask such as -3.4e38, which would overflow if it were scaled before the peak is taken off.
+    With `exact`, a second product adds what the powers lose when they are rounded to the values' 16 bits.
     """
     new_peak = maths.maximum(peak, tl.reduce(scores, 1, maths.maximum))
     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # all keys so far are masked
@@ -18,7 +29,10 @@ def accumulate(scores, values, peak, total, weighted, rate: tl.constexpr, modera
     powers = maths.fast_exp2(exponents)
     decay = maths.fast_exp2((peak - shift) * rate)
     total = total * decay + tl.reduce(powers, 1, maths.add)
-    weighted = maths.dot(maths.cast(powers, values.dtype), values, weighted * decay[:, None], mode)
+    rounded = maths.cast(powers, values.dtype)
+    weighted = maths.dot(rounded, values, weighted * decay[:, None], mode)
+    if exact:
+        weighted = maths.dot(maths.cast(powers - rounded.to(tl.float32), values.dtype), values, weighted, mode)
     return new_peak, total, weighted
 
 
