@@ -20,6 +20,7 @@ import onnx
 import onnx_ir as ir
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
 from tensorkiln import backend
@@ -29,13 +30,6 @@ from tensorkiln.runtime.workers import shared_pool
 from tests.support import reference
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-# ONNX's releases 1.23 and 1.24 expect different values for these. Where we miss them, we must give ONNX Runtime's.
-DISPUTED = {
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "test_maxunpool_export_with_output_shape",
-    "test_resize_downsample_scales_cubic_align_corners",
-    "test_resize_downsample_scales_linear_align_corners",
-}
 TRAINING_DOMAIN = "ai.onnx.preview.training"
 
 
@@ -111,25 +105,35 @@ def run_case(name, device, deadline=float("inf")):
 
 
 def judge(case, actual, expected):
-    """Passed, by ONNX's comparison at the case's tolerances; or else close, disputed or wrong, with the difference."""
+    """Passed or wrong, by ONNX's comparison at the case's own tolerances; or an erratum, with its evidence.
+
+    A case is an erratum if a reference fails it too, and we meet those tolerances with the reference's values.
+    """
     if exclusion(case) == "random output":  # only types and shapes can agree
         actual, expected = ([np.zeros_like(x) for x in outputs] for outputs in (actual, expected))
     if not (message := difference(actual, expected, case.rtol, case.atol)):
         return "passed", ""
-    # Some cases expect their own rounding errors, such as 2e-7 where the true value is 0.
-    pairs = zip(actual, expected, strict=True)
-    if not any(difference([a], [b], case.rtol, case.atol + rounding_noise(b)) for a, b in pairs):
-        return "close", message
-    if case.name in DISPUTED:
-        feeds = {value.name: x for value, x in zip(case.model.graph.input, case.data_sets[0][0], strict=True)}
-        if not difference(actual, list(reference(case.model, feeds).values()), case.rtol, case.atol):
-            return "disputed", message
+    feeds = {value.name: x for value, x in zip(case.model.graph.input, case.data_sets[0][0], strict=True)}
+    for witness, run in WITNESSES.items():
+        try:
+            theirs = [x.astype(y.dtype) for x, y in zip(run(case.model, feeds), expected, strict=True)]
+        except Exception:  # it can't run this case, and so has no say
+            continue
+        if difference(theirs, expected, case.rtol, case.atol) and not difference(actual, theirs, case.rtol, case.atol):
+            return "erratum", f"{witness} fails this case too, and gives our values. {message}"
     return "wrong", message
 
 
-def rounding_noise(array):
-    """Two steps in the last digit of the largest value."""
-    return 2 * float(np.spacing(np.abs(array[np.isfinite(array)]).max(initial=0))) if array.dtype.kind == "f" else 0
+def in_float64(model, feeds):
+    """Inputs are widened, and operators follow them."""
+    wide = {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in feeds.items()}
+    return ReferenceEvaluator(model).run(None, wide)
+
+
+WITNESSES = {
+    "ONNX's own evaluator in float64": in_float64,
+    "ONNX Runtime": lambda model, feeds: reference(model, feeds).values(),
+}
 
 
 def difference(actual, expected, rtol, atol):
