@@ -6,14 +6,14 @@ import onnxruntime
 import pytest
 
 import tensorkiln as tk
-from tests.models.real_models import CASES
+from tests.models.real_models import CASES, line_of_text, planes
 from tests.support import relative_error
 
 SLOW_ON_THE_EMULATOR = {"ppocr_en_rec", "silero_vad"}
 # One rounding that falls the other way moves a quantized value by a whole step.
 QUANTIZED = {"cifar_tinynet_qdq": 0.1}
-# Its softmax magnifies the rounding wherever two characters are about as likely.
-SENSITIVE_IN_FP16 = {"ppocr_en_rec": 3e-2}
+# A Squeeze without axes keeps the number of boxes, where ONNX Runtime drops it if it is 1.
+KEEPS_AN_AXIS = {"blazeface_nms"}
 # ONNX Runtime's sigmoid is off by up to this, which is much for an output that is near 0 everywhere.
 REFERENCE_NOISE = 2e-7
 
@@ -57,8 +57,7 @@ def test_matches_onnx_runtime_and_gives_the_right_answer(name, precision, device
         outputs = engine.run(inputs)
         expected = session.run(list(outputs), {key: widened(value) for key, value in inputs.items()})
         for (key, actual), wanted in zip(outputs.items(), expected, strict=True):
-            # A Squeeze without axes keeps a size that data decides, even where it is 1.
-            assert np.squeeze(actual).shape == np.squeeze(wanted).shape
+            assert actual.shape == ((1, *wanted.shape) if name in KEEPS_AN_AXIS else wanted.shape)
             pairs[key][0].append(actual.ravel())
             pairs[key][1].append(wanted.ravel())
         return outputs
@@ -68,8 +67,17 @@ def test_matches_onnx_runtime_and_gives_the_right_answer(name, precision, device
         actual, expected = np.concatenate(actual), np.concatenate(expected)
         if actual.dtype.kind == "f":
             exact = 1e-3 if actual.dtype == np.float16 else 1e-4
-            tolerance = SENSITIVE_IN_FP16.get(name, 1e-2) if precision == "fp16" else exact
+            tolerance = 1e-2 if precision == "fp16" else exact
             is_noise = np.abs(actual - expected).max() <= REFERENCE_NOISE
             assert relative_error(actual, expected) <= QUANTIZED.get(name, tolerance) or is_noise, key
         else:
             assert (actual != expected).mean() <= (0.01 if precision == "fp16" else 0), key
+
+
+def test_pins_keep_a_mostly_blank_image_exact(device, data):
+    """Blank pixels all round alike, so global pools don't average their errors out, and the gates magnify them."""
+    path, pins = data / "onnx" / "ppocr_en_rec.onnx", {"p2o.Conv.?": "fp32", "p2o.Conv.1[01]": "fp32"}
+    x = planes(np.pad(line_of_text(data), ((0, 0), (0, 1024 - 361), (0, 0))))
+    engine = tk.build(path, precision="fp16", layer_precisions=pins, device=device, shapes={"x": x.shape}, effort=0)
+    (actual,), (expected,) = engine.run(x).values(), fp32_session(path).run(None, {"x": x})
+    assert relative_error(actual, expected) <= 1e-2

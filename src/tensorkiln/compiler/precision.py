@@ -25,11 +25,14 @@ from tensorkiln.compiler.graph.primitives import (
 from tensorkiln.compiler.graph.tensor import Graph, Tensor
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.ranges import BOUNDED, extreme_tensors, fits_fp16, function_of, is_cast_of_integer, needs_range
+from tensorkiln.plan import sizes
 
 STORED_AS = {"fp32": dtypes.FLOAT32, "tf32": dtypes.FLOAT32, "fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
 EIGHT_BITS = {dtypes.INT8: "int8", dtypes.FLOAT8: "fp8"}
 _OWN_PRECISION = {dtypes.FLOAT16: "fp16", dtypes.BFLOAT16: "bf16"}
 _DISCONTINUOUS = {"floor", "ceil", "round", "rem", "equal"}
+_NARROW_CHANNELS = 32
+_LARGE_BIAS = 4  # as a root mean square; what a norm gives is about 1
 
 
 def precision_of(tensor: Tensor, options: Options) -> str:
@@ -43,7 +46,7 @@ def precision_of(tensor: Tensor, options: Options) -> str:
 def product_precisions(graph: Graph, options: Options) -> dict[Tensor, str]:
     """For each convolution and matrix product: FP32 where an operand is out of 16 bits' reach, else as asked."""
     counting: set[Tensor] = set()  # floats made from sizes and other integers alone, such as positions
-    chosen, extreme = {}, extreme_tensors(graph)
+    chosen, extreme, cancelling = {}, extreme_tensors(graph), _cancelling_convs(graph, options)
     for tensor in graph.tensors():
         varying = [x for x in tensor.inputs if not isinstance(x.op, Constant)]
         if isinstance(tensor.op, Conv | MatMul) and tensor.inputs[0].dtype.itemsize < tensor.dtype.itemsize // 2:
@@ -53,13 +56,33 @@ def product_precisions(graph: Graph, options: Options) -> dict[Tensor, str]:
             unfit = precision == "fp16" and any(
                 x in extreme if x.value is None else not fits_fp16(x.value) for x in tensor.inputs
             )
-            inexact = STORED_AS[precision] in dtypes.HALVES and all(x in counting for x in varying)
+            inexact = STORED_AS[precision] in dtypes.HALVES and (
+                tensor in cancelling or all(x in counting for x in varying)
+            )
             chosen[tensor] = "fp32" if unfit or inexact else precision
         elif is_cast_of_integer(tensor) or (
             varying and function_of(tensor) not in BOUNDED and all(x in counting for x in varying)
         ):
             counting.add(tensor)
     return chosen
+
+
+def _cancelling_convs(graph: Graph, options: Options) -> set[Tensor]:
+    """Narrow 1x1 convolutions whose sums a large bias cancels, as a BatchNorm's does after channels that barely vary.
+
+    The rounding errors of the sums are left whole. With so few channels, FP32 costs little.
+    """
+    found = set()
+    for tensor in graph.tensors():
+        for conv, bias in (tensor.inputs, tensor.inputs[::-1]) if function_of(tensor) == "add" else ():
+            if not isinstance(conv.op, Conv) or bias.value is None or not bias.value.size or conv.op.groups > 1:
+                continue
+            _, depth, *taps = conv.inputs[-1].shape
+            is_narrow = set(taps) == {1} and sizes.highest(depth) <= _NARROW_CHANNELS
+            is_pinned = any(name in options.node_precisions for name in conv.origins)
+            if is_narrow and not is_pinned and np.square(bias.value.astype(float)).mean() > _LARGE_BIAS**2:
+                found.add(conv)
+    return found
 
 
 def exact_tensors(graph: Graph) -> set[Tensor]:
