@@ -96,11 +96,7 @@ def loop(trips: Size, first: Size, initial: Sequence[Tensor], body: LoopBody) ->
         again, following, stacked = body(iteration, carried)
         following = [_shaped_like(new, old) for new, old in zip(following, carried, strict=True)]
         stacked = [_shaped_as_at_first(x, iteration) for x in stacked]
-    if any(
-        atom.name.startswith("#") and int(atom.name[1:]) >= int(str(iteration)[1:])
-        for x in stacked
-        for atom in _symbols(x)
-    ):
+    if any(is_set_after(extent, iteration) for x in stacked for extent in x.shape):
         raise ModelError("the values that a loop stacks must have the same shape at every turn")
     captured, (graph,) = _close([Graph(carried, (*following, *stacked), tuple(inner.effects))], boundary)
     operands = [*map(stored, initial), *captured]
@@ -109,8 +105,10 @@ def loop(trips: Size, first: Size, initial: Sequence[Tensor], body: LoopBody) ->
     return _results(node, [*((x.shape, x.dtype) for x in carried), *(((length, *x.shape), x.dtype) for x in stacked)])
 
 
-def _symbols(x: Tensor) -> frozenset[sizes.Atom]:
-    return frozenset().union(*map(sizes.variables, x.shape))
+def is_set_after(size: Size, iteration: Size, inclusive: bool = False) -> bool:
+    """Whether it depends on a symbol that a loop's body sets, or with `inclusive` on the loop's `iteration`."""
+    first = int(str(iteration)[1:]) + (not inclusive)
+    return any(atom.name.startswith("#") and int(atom.name[1:]) >= first for atom in sizes.variables(size))
 
 
 def _shaped_like(new: Tensor, old: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import onnx_ir as ir
 from tensorkiln.compiler.graph import constants, dtypes, ops
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer import host
+from tensorkiln.compiler.importer.intervals import interval_of
 from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
@@ -18,6 +20,8 @@ from tensorkiln.plan.sizes import Size
 T = TypeVar("T")
 # A list that older opsets give as an attribute, and newer ones as an input.
 Listed = Tensor | Sequence[Any]
+# Memory is planned for each size at its bound, so sizes that data decides may multiply to no more than this.
+MOST_PLANNED_ELEMENTS = 1 << 28
 
 
 def known_values(x: Listed) -> list[Any] | None:
@@ -44,20 +48,45 @@ def _is_unknown(element: Any) -> bool:
     return element is None or isinstance(element, host.Tabulated)
 
 
-def size_list(x: Listed, what: str, bounds: Sequence[tuple[int, int]] | None = None) -> list[Size]:
-    """The elements as sizes. With a (low, high) for each, they may depend on data: the host then waits for them."""
-    values = _elements(ops.cast(x, dtypes.INT64) if isinstance(x, Tensor) else x)
-    if values is None or (bounds is None and None in values):
+def size_list(
+    x: Listed,
+    what: str,
+    bounds: Sequence[tuple[int, int]] | None = None,
+    least: int | None = None,
+    are_factors: bool = True,
+) -> list[Size]:
+    """The elements as sizes. The host waits for those that depend on data, and checks them against their bounds.
+
+    Without a (low, high) for each, the graph must bound them: from above, and from below unless there is a `least`.
+    Unless `are_factors`, they only add to a tensor's size.
+    """
+    values = _elements(x := ops.cast(x, dtypes.INT64) if isinstance(x, Tensor) else x)
+    if values is None:
         raise _depends_on_data(what)
 
     def as_size(place: int, value: Any) -> Size:
         if not _is_unknown(value):
             return sizes.as_size(value)
         assert isinstance(x, Tensor)
-        low, high = bounds[place] if bounds and value is None else (value.cases.min(), value.cases.max())
-        return ops.read_size(ops.narrow(ops.reshape(x, [x.size]), 0, place, 1), int(low), int(high), what)
+        element = ops.narrow(ops.reshape(x, [x.size]), 0, place, 1)
+        if value is not None:
+            low, high = value.cases.min(), value.cases.max()
+        elif bounds:
+            low, high = bounds[place]
+        else:
+            low, high = (end.item() for end in interval_of(element))
+            low = low if least is None else max(low, least)
+        return ops.read_size(element, int(low), int(high), what)
 
-    return [as_size(place, value) for place, value in enumerate(values)]
+    found = [as_size(place, value) for place, value in enumerate(values)]
+    derived = [size for size, value in zip(found, values, strict=True) if value is None and not bounds]
+    reaches = [max(-sizes.lowest(size), sizes.highest(size), 1) for size in derived]
+    if (math.prod(reaches) if are_factors else sum(reaches)) > MOST_PLANNED_ELEMENTS:
+        raise ModelError(
+            f"memory is planned for a bound on {what}, but here the model's data decides, within no useful bound. "
+            "Pass the value through a Clip, or make it constant"
+        )
+    return found
 
 
 def require_at_least(size: Size, least: int, what: str) -> Size:

@@ -46,7 +46,7 @@ def elements(x: Tensor) -> list[Element | float]:
     """What is known of each element of `x`, whose shape is fixed."""
     evaluator = _Evaluator()
     for tensor in ancestors([x], stop=lambda tensor: not _is_followed(tensor)):
-        if _is_small(tensor) or tensor is x:
+        if is_small(tensor) or tensor is x:
             evaluator.values[tensor] = evaluator.evaluate(tensor)
     return [
         element.cases.item() if isinstance(element, Tabulated) and element.cases.size == 1 else element
@@ -59,13 +59,13 @@ def is_negative(size: Size) -> Size:
     return sizes.minimum(sizes.maximum(-size, 0), 1)
 
 
-def _is_small(x: Tensor) -> bool:
+def is_small(x: Tensor) -> bool:
     return isinstance(x.size, int) and x.size <= MOST_ELEMENTS and constants.static(x.shape) is not None
 
 
 def _is_followed(x: Tensor) -> bool:
     is_plain = isinstance(x.op, Constant | Iota | Elementwise | Concat) or (isinstance(x.op, View) and not x.op.bounds)
-    return is_plain and all(map(_is_small, (x, *x.inputs)))
+    return is_plain and all(map(is_small, (x, *x.inputs)))
 
 
 def _truncated(a: Size, b: Size) -> Size:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.compiler.graph import ops
@@ -11,12 +11,10 @@ from tensorkiln.compiler.importer.arguments import axis_of, full, known_values, 
 from tensorkiln.compiler.importer.operators.branches import require, tensors_only, truth
 from tensorkiln.compiler.importer.operators.running import flipped
 from tensorkiln.compiler.importer.registry import Site, Subgraph, operator
+from tensorkiln.compiler.importer.stacking import Body, appended_values, driven
 from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
-
-# Given the turn and the carried values: whether to go on, the next carried values, and those to stack.
-Body = Callable[[Size, Sequence[Any]], tuple[Size, Sequence[Any], Sequence[Tensor]]]
 
 # A loop is unrolled if that takes this few turns and nodes. One that can't be driven, because what it carries is a
 # sequence or changes its shape, is unrolled further.
@@ -32,7 +30,8 @@ def loop(
     limit: Tensor | None = None, first: Tensor | None = None, *initial: Any, body: Subgraph, node: Site
 ) -> list[Any]:
     trips, is_stated = _trips(limit, node)
-    is_bounded = not is_stated and len(body.graph.outputs) > 1 + len(initial)
+    appended = appended_values(body.graph)
+    is_bounded = not is_stated and (len(body.graph.outputs) > 1 + len(initial) or bool(appended))
 
     def turn(number: Size, carried: Sequence[Any]) -> tuple[Size, Sequence[Any], Sequence[Tensor]]:
         if is_bounded and not isinstance(number, int):
@@ -44,7 +43,7 @@ def loop(
         return truth(again, node), results[: len(initial)], results[len(initial) :]
 
     trips = sizes.minimum(trips, STACKED_TURNS + 1) if is_bounded else trips
-    return _repeat(trips, 1 if first is None else truth(first, node), initial, turn, body)
+    return _repeat(trips, 1 if first is None else truth(first, node), initial, turn, body, appended)
 
 
 def _trips(limit: Tensor | None, node: Site) -> tuple[Size, bool]:
@@ -99,16 +98,18 @@ def _over_slices(
     length = sequences[0].shape[0]
     for other in sequences[1:]:
         length = ops.require_equal(length, other.shape[0], "the lengths of the scanned inputs")
-    return _repeat(length, 1, states, turn, graph)
+    return _repeat(length, 1, states, turn, graph, {})
 
 
-def _repeat(trips: Size, first: Size, initial: Sequence[Any], body: Body, graph: Subgraph) -> list[Any]:
+def _repeat(
+    trips: Size, first: Size, initial: Sequence[Any], body: Body, graph: Subgraph, appended: Mapping[int, int]
+) -> list[Any]:
     nodes = sum(1 for _ in graph.graph.all_nodes())
     short = max(1, min(UNROLLED_TURNS, UNROLLED_NODES // max(nodes, 1)))
     if (results := _unrolled(trips, first, initial, body, short)) is not None:
         return results
     try:
-        return ops.loop(trips, first, tensors_only(list(initial)), body)
+        return driven(trips, first, tensors_only(list(initial)), body, appended)
     except ModelError:
         if (results := _unrolled(trips, first, initial, body, MOST_UNROLLED_TURNS)) is None:
             raise

@@ -100,7 +100,7 @@ def _regions(roi: Tensor | None, count: int) -> Sequence[tuple[Tensor, Tensor] |
 
 
 def _floored(length: Tensor) -> Size:
-    return size_list(ops.apply("floor", length), "the scales")[0]
+    return size_list(ops.apply("floor", length), "the scales", least=0)[0]
 
 
 def _by_scales(extents: Sequence[Size], scales: Tensor) -> tuple[list[Size], list[Tensor]]:
@@ -116,7 +116,7 @@ def _by_scales(extents: Sequence[Size], scales: Tensor) -> tuple[list[Size], lis
 
 
 def _to_target(extents: Sequence[Size], target: Tensor, policy: str) -> tuple[list[Size], list[Tensor]]:
-    lengths = [require_at_least(length, 0, "a size") for length in size_list(target, "the sizes")]
+    lengths = [require_at_least(length, 0, "a size") for length in size_list(target, "the sizes", least=0)]
     if len(lengths) != len(extents):
         raise ModelError(f"there are {len(lengths)} sizes for {len(extents)} axes")
     factors = [_ratio(length, extent) for length, extent in zip(lengths, extents, strict=True)]

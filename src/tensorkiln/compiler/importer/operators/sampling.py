@@ -94,7 +94,7 @@ def grid_sample(
 
 @operator("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
-    _, _, *space = size_list(size, "the grid's size")
+    _, _, *space = size_list(size, "the grid's size", least=0)
     rank = len(space)
     matrix = ops.reshape(_precise(theta), [theta.shape[0], *[1] * rank, rank, rank + 1])
     grid = ops.narrow(matrix, -1, rank, 1)

@@ -17,7 +17,7 @@ from tensorkiln.plan.sizes import Size
 
 
 def _length(given: Tensor | None, default: Size, what: str) -> Size:
-    (length,) = [default] if given is None else size_list(given, what)
+    (length,) = [default] if given is None else size_list(given, what, least=1)
     if sizes.highest(length) < 1:
         raise ModelError(f"{what} must be positive, but is {length}")
     return length

@@ -24,7 +24,7 @@ def col2im(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    space, taps = size_list(image_shape, "the image's shape"), numbers(block_shape, "the block's shape")
+    space, taps = size_list(image_shape, "the image's shape", least=1), numbers(block_shape, "the block's shape")
     rank = len(space)
     blocks = place_windows(tuple(space), taps, "NOTSET", pads, strides, dilations)
     strides, dilations = blocks.strides, blocks.dilations
@@ -64,5 +64,5 @@ def max_unpool(
     rank = len(kernel_shape)
     strides, pads = per_axis("strides", strides, rank, 1), per_axis("pads", pads, 2 * rank, 0)
     space = [(x.shape[2 + a] - 1) * strides[a] - pads[a] - pads[rank + a] + kernel_shape[a] for a in range(rank)]
-    shape = [*x.shape[:2], *space] if output_shape is None else size_list(output_shape, "the output's shape")
+    shape = [*x.shape[:2], *space] if output_shape is None else size_list(output_shape, "the output's shape", least=0)
     return ops.reshape(ops.scatter(full([sizes.product(shape)], 0, x.dtype), [indices], x), shape)

@@ -63,7 +63,7 @@ def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tens
 
 
 def output_shape(shape: Tensor) -> list[Size]:
-    return [require_at_least(extent, 0, "a size") for extent in size_list(shape, "the shape")]
+    return [require_at_least(extent, 0, "a size") for extent in size_list(shape, "the shape", least=0)]
 
 
 @operator("Shape")
@@ -115,6 +115,10 @@ def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int
     choice("stash_type", stash_type, [1])
     if known_values(delta) == [0]:
         raise ModelError("the step is 0")
+    if not dtypes.is_float(start.dtype) and any(known_values(x) is None for x in (start, limit, delta)):
+        low, high, gap = (ops.cast(ops.reshape(x, ()), dtypes.FLOAT64) for x in (start, limit, delta))
+        steps = ops.positions([_step_count(low, high, gap)], 0)
+        return ops.reshape(start, ()) + ops.cast(steps, start.dtype) * ops.reshape(delta, ())
     if not dtypes.is_float(start.dtype):
         (first,), (end,), (step,) = (size_list(x, what) for x in (start, limit, delta))
         if sizes.lowest(step) < 0 < sizes.highest(step):
@@ -125,8 +129,11 @@ def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int
         return ops.cast(ops.iota([count], first + ops.axes((count,))[0] * step), start.dtype)
     exact = dtypes.computed_as(start.dtype)
     low, high, gap = (ops.cast(ops.reshape(x, ()), exact) for x in (start, limit, delta))
-    (count,) = size_list(ops.apply("ceil", (high - low) / gap), what)
-    return ops.cast(low + ops.cast(ops.positions([sizes.maximum(count, 0)], 0), exact) * gap, start.dtype)
+    return ops.cast(low + ops.cast(ops.positions([_step_count(low, high, gap)], 0), exact) * gap, start.dtype)
+
+
+def _step_count(low: Tensor, high: Tensor, gap: Tensor) -> Size:
+    return size_list(ops.apply("max", ops.apply("ceil", (high - low) / gap), 0), "the length of the range")[0]
 
 
 def _diagonal_numbers(shape: Shape) -> Tensor:
@@ -148,7 +155,7 @@ def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 @operator("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    count = require_at_least(size_list(depth, "the depth")[0], 1, "the depth")
+    count = require_at_least(size_list(depth, "the depth", least=1)[0], 1, "the depth")
     axis = axis_of(axis, indices.rank + 1)
     places = ops.cast(ops.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:])), dtypes.INT64)
     places = ops.apply("where", places < 0, places + count, places)
