@@ -62,7 +62,7 @@ def test_several_profiles(any_device):
         ({"shapes": {"a": (-1, 3, 5)}}, "axis 0 of 'a'.*-1"),
         ({"shapes": {"length": 2.5}}, "whole number"),
         ({"shapes": (1, 3, 5)}, "dict by input"),
-        ({"precision": "half"}, "fp32, tf32, fp16, bf16.*'half'"),
+        ({"precision": "half"}, "'fp32', 'tf32', 'fp16', 'bf16'.*'half'"),
         ({"effort": 4}, "0 to 3, but got 4"),
         ({"workspace_bytes": -1}, "workspace_bytes"),
         ({"layer_precisions": {"head*": "fp32"}}, r"'head\*' matches no node.*'add'"),

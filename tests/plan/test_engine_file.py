@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 
@@ -99,3 +100,11 @@ def test_the_gpu_runtime_imports_no_heavy_library(tmp_path):
     script = "import sys, tensorkiln.runtime.cuda.backend, tensorkiln as tk; tk.inspect('engine'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
     assert not {"triton", "onnx", "onnx_ir", "onnxruntime", "torch"} & set(modules)
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    engine, pipe = engine_of(plans.lookup()), tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        engine.save(pipe)
+        assert pipe.is_fifo() and reader.read() == engine.to_bytes()

@@ -121,3 +121,45 @@ def test_the_options_are_saved_and_are_part_of_the_cache_key(tmp_path):
         engine.warmup()
         assert engine.images == {"x": options}
         assert engine.run(noise(1, 4))["y"][0, 0, -1, -1] == pad
+
+
+def test_a_jpeg_without_its_end_is_refused_whatever_opencv_makes_of_it():
+    engine, whole = levels_engine("cpu"), jpeg(99, 99)
+    thumbnail = b"\xff\xe5" + (len(jpeg(8, 8)) + 2).to_bytes(2, "big") + jpeg(8, 8)
+    whole = whole[:2] + thumbnail + whole[2:]
+    np.testing.assert_array_equal(engine.run(whole + b"a video \xff\xda")["y"], engine.run(whole)["y"])
+    for cut in (whole[:-400], whole[:-400] + bytes(400)):  # as a broken download leaves it
+        with pytest.raises(tk.InputError, match="cut short"):
+            engine.run(cut)
+
+
+@pytest.mark.parametrize("source", [list, iter])
+def test_a_broken_pillow_image_fails_alone(source):
+    images = [Image.open(io.BytesIO(jpeg(99, 99)[:end])) for end in (-400, None)]
+    error, result = levels_engine("cpu").map(source(images), on_error="return")
+    assert "truncated" in str(error) and result.transforms[0].width == 99
+
+
+def test_linked_folders_are_searched_once(tmp_path):
+    for name in ("photos/own/a.jpg", "store/cats/b.jpg", "store/c.jpg", "beside.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    links = {
+        "again": "photos/own",
+        "cats": "store/cats",
+        "more": "store",
+        "same": "store",
+        "up": ".",
+        "own/loop": "photos",
+    }
+    for name, target in links.items():
+        (tmp_path / "photos" / name).symlink_to(tmp_path / target)
+    found = [str(path.relative_to(tmp_path / "photos")) for path in tk.image_files(tmp_path / "photos")]
+    assert found == ["cats/b.jpg", "more/c.jpg", "own/a.jpg"]
+
+
+def test_a_mean_in_grey_levels_without_its_scale_is_pointed_out(caplog):
+    levels_engine("cpu", mean=(104, 117, 123))
+    assert not caplog.text
+    levels_engine("cpu", mean=(104, 117, 123), scale=1 / 255)
+    assert "give scale=1" in caplog.text

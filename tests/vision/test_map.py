@@ -127,3 +127,14 @@ def test_an_error_of_the_source_comes_after_its_items():
     with pytest.raises(KeyError, match="unplugged"):
         next(results)
     assert list(doubler().map([])) == list(doubler().map(iter([]))) == []
+
+
+def test_mistakes_that_are_no_items_fault_are_never_skipped():
+    engine = levels_engine("cpu")
+    with pytest.raises(tk.InputError, match="Put it in a list"):
+        engine.map(noise(9, 9, 3))
+    with pytest.raises(tk.InputError, match="rbg"):
+        engine.map([noise(9, 9, 3)], on_error="skip", array_channels="rbg")
+    engine.close()
+    with pytest.raises(tk.InputError, match="closed"):
+        list(engine.map([noise(9, 9, 3)], on_error="skip"))

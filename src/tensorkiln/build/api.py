@@ -19,6 +19,7 @@ from tensorkiln.build.shapes import Shapes, read_shapes
 from tensorkiln.build.source import Source
 from tensorkiln.errors import InputError
 from tensorkiln.network.files import Bytes, PathLike
+from tensorkiln.plan.choices import read_choice
 from tensorkiln.runtime import loading
 from tensorkiln.runtime.engine import Engine
 
@@ -65,8 +66,10 @@ def build(
             as bytes or an object may be secret, so it is cached only in a folder given here.
         progress: called with a stage's name, the steps done and the steps in all.
     """
+    if progress is not None and not callable(progress):
+        raise InputError(f"Expected progress as a function of a stage, steps done and steps in all, not {progress!r}.")
     device, target = options.choose_target(device, arch)
-    precision = None if precision is None else options.read_choice("precision", precision, options.PRECISIONS)
+    precision = None if precision is None else read_choice("precision", precision, options.PRECISIONS)
     request = options.Request(
         target=target,
         is_offline=arch is not None,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import InputError
 from tensorkiln.plan.images import ImageInput, ImagePort, image_port
 from tensorkiln.plan.program import TensorSpec
+
+log = logging.getLogger(__name__)
 
 Preprocess = ImageInput | Mapping[str, ImageInput]
 # By input name. None stands for the model's only image input.
@@ -36,6 +39,11 @@ def image_ports(preprocess: NamedOptions, profiles: Sequence[tuple[TensorSpec, .
         options = {candidates[0]: options[None]}
     if unknown := [name for name in options if name not in names]:
         raise InputError(f"preprocess names {unknown}, but the model's inputs are {names}.")
+    for name, each in options.items():
+        if any(
+            mean > 4 * 255 * scale > 0 for mean, scale in zip(*map(each.per_channel, ("mean", "scale")), strict=True)
+        ):
+            log.warning("The mean of %r is far above any scaled pixel. For a mean in grey levels, give scale=1.", name)
     ports = [
         tuple(image_port(s.name, options[s.name], s.shape, s.dtype) for s in specs if s.name in options)
         for specs in profiles

@@ -22,6 +22,7 @@ from tensorkiln.errors import InputError, ModelError
 from tensorkiln.network.graphs import all_nodes
 from tensorkiln.network.network import Network, is_quantized
 from tensorkiln.plan import sizes
+from tensorkiln.plan.choices import read_choice
 from tensorkiln.plan.dtypes import numpy_dtype
 from tensorkiln.plan.images import ImagePort
 from tensorkiln.plan.program import TensorSpec
@@ -52,7 +53,7 @@ def quantize(
     `device` only says what the nodes are placed for, "cuda" or "cpu", and need not be at hand. What `inspect` would
     report of the quantization is the network's `quantization`.
     """
-    precision = options.read_choice("precision", precision, EIGHT_BIT)
+    precision = read_choice("precision", precision, EIGHT_BIT)
     for_cpu, named_images = device_name(device) == "cpu", read_preprocess(preprocess)
     source = Source(model, plugins, languages=()).model  # composed forms, which are standard ONNX
     pins = options.match_nodes(

@@ -12,6 +12,7 @@ from tensorkiln.build.calibrating import Calibrating
 from tensorkiln.build.images import NamedOptions
 from tensorkiln.build.shapes import ProfileBounds
 from tensorkiln.errors import InputError
+from tensorkiln.plan.choices import read_choice
 from tensorkiln.plan.program import Target
 from tensorkiln.plan.targets import EMULATOR, arch_target
 from tensorkiln.quantize.calibration import EIGHT_BIT
@@ -59,12 +60,6 @@ def kernel_languages(target: Target | None) -> tuple[str, ...]:
 
 def gpu_index(device: str | None) -> int | None:
     return int(device.removeprefix("cuda:")) if device and device.startswith("cuda:") else None
-
-
-def read_choice(what: str, value: Any, choices: Sequence[str]) -> str:
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise InputError(f"Expected {what} to be one of {', '.join(choices)}, but got {value!r}.")
-    return value.lower()
 
 
 def read_count(what: str, value: Any, most: int = 2**63) -> int:

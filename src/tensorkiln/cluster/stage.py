@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln.cluster.start import import_ray
 from tensorkiln.errors import DeviceError, Error, InputError
-from tensorkiln.plan.images import read_choice
+from tensorkiln.plan.choices import read_choice
 from tensorkiln.runtime.batches import Batches
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.loading import load

@@ -9,6 +9,10 @@ from pathlib import Path
 
 def write_atomically(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview]) -> None:
     """Replace `path` with the chunks. After any failure, the old file is unharmed."""
+    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device is written to, and never replaced
+        with Path(path).open("wb") as file:
+            file.writelines(chunks)
+        return
     destination = Path(path).resolve()
     temporary = destination.with_name(f".tensorkiln-{os.urandom(8).hex()}.tmp")
     try:

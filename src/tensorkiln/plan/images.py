@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from tensorkiln.errors import InputError
+from tensorkiln.plan.choices import read_choice
 
 COLOUR_ORDERS = ("rgb", "bgr")
 # What a kernel knows of each image: one row of int64. A row of zeros is an image that is all padding.
@@ -95,7 +96,6 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "antialias": (False, "bilinear", "bicubic"),
     "layout": ("nchw", "nhwc", None),
 }
-_SPELLINGS = {"grey": "gray", "centre": "center"}
 
 
 @dataclass(frozen=True)
@@ -129,19 +129,11 @@ def image_port(name: str, options: ImageInput, shape: Sequence[Any], dtype: str)
     if len(fits) > 1:
         raise InputError(f"Give the ImageInput a layout, 'nchw' or 'nhwc', since {found}, which fits both.")
     height, width = shape[1:3] if fits == ["nhwc"] else shape[2:]
-    if not all(isinstance(size, int) and size > 0 for size in (height, width)):
+    if not all(isinstance(size, Integral) and int(size) > 0 for size in (height, width)):
         raise InputError(f"Images are resized to one size, but {found}. Fix its height and width with shapes=.")
     if dtype == "bool":
         raise InputError(f"Images can't become input {name!r}, which has the type bool.")
-    return ImagePort(name, options, height, width, fits == ["nhwc"], dtype)
-
-
-def read_choice(what: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if isinstance(value, str):
-        value = _SPELLINGS.get(value.lower(), value.lower())
-    if not (value is None or isinstance(value, str | bool)) or value not in choices:
-        raise InputError(f"Expected {what} to be one of {', '.join(map(repr, choices))}, but got {value!r}.")
-    return value
+    return ImagePort(name, options, int(height), int(width), fits == ["nhwc"], dtype)
 
 
 def _per_channel(what: str, value: Any, channels: int) -> tuple[float, ...]:

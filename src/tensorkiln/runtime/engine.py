@@ -112,7 +112,7 @@ class Engine:
             batch_size: the most items in one run. By default, images fill the engine's batch and tensors run alone.
             max_wait: the seconds that an item from a live source waits for others to join it.
             on_error: for a bad item: "raise", "skip", or "return", which gives its InputError as its result.
-            decoder: for JPEGs: "opencv", "nvjpeg", or "auto", which uses both at once where it can.
+            decoder: for JPEGs: "opencv", "nvjpeg", or "auto", which takes nvJPEG where it is there and the job is long.
         """
         from tensorkiln.runtime.mapping import Mapper
 
@@ -165,6 +165,8 @@ class Engine:
         return b"".join(write_engine(self.plan, self.metadata))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"Expected a path to save to, but got {type(path).__name__}. For streams, use to_bytes.")
         try:
             write_atomically(Path(path).expanduser(), write_engine(self.plan, self.metadata))
         except OSError as error:
@@ -187,6 +189,9 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("An engine can't be copied or pickled. Pass its path or to_bytes(), and tk.load that.")
 
     def __repr__(self) -> str:
         inputs, outputs = ({info.name: info.shape for info in side} for side in (self.inputs, self.outputs))

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorkiln.errors import InputError
-from tensorkiln.plan.images import read_choice
+from tensorkiln.plan.choices import read_choice
+from tensorkiln.plan.images import COLOUR_ORDERS
 from tensorkiln.runtime import stacking
 from tensorkiln.runtime.backend import Outputs
 from tensorkiln.runtime.batches import Batches
@@ -72,12 +74,15 @@ class Mapper:
 
     def results(self, items: Any, max_wait: float, on_error: str, array_channels: str | None) -> Iterator[Any]:
         on_error = read_choice("on_error", on_error, ("raise", "skip", "return"))
-        if not isinstance(max_wait, int | float) or not 0 <= max_wait <= 3600:
+        if not isinstance(max_wait, Real) or not 0 <= float(max_wait) <= 3600:
             raise InputError(f"Expected max_wait as seconds from 0 to 3600, but got {max_wait!r}.")
         if isinstance(items, str | os.PathLike):
             items = image_files(items)
         if not isinstance(items, Iterable) or isinstance(items, Mapping | bytes):
             raise InputError(f"Expected a folder, or a list or iterable of inputs, but got {type(items).__name__}.")
+        if self._signature.images and _is_one_image(items):
+            raise InputError(f"Expected many images, but got one of the shape {np.shape(items)}. Put it in a list.")
+        array_channels = read_choice("array_channels", array_channels, (*COLOUR_ORDERS, None))
         self._order = "bgr" if isinstance(items, Video) else array_channels
         return _with_errors(self._all_results(items, float(max_wait)), on_error)
 
@@ -173,7 +178,14 @@ class Mapper:
         try:
             return self._engine.run(item, self._order)
         except InputError as error:
+            self._open_backend()  # that the engine has been closed is no item's fault
             return error
+
+
+def _is_one_image(items: Any) -> bool:
+    """Whether it is an array whose rows would pass for grey images."""
+    shape: Sequence[int] = getattr(items, "shape", ())
+    return len(shape) == 3 and shape[2] in (1, 3, 4)
 
 
 def _with_errors(results: Iterator[Outputs | InputError], on_error: str) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,10 @@ def copied(item: Any) -> Any:
         return bytes(item)
     if isinstance(item, np.ndarray):
         return item.copy("K")
-    return item.clone() if hasattr(item, "clone") else item.copy() if hasattr(item, "getbands") else item
+    if hasattr(item, "getbands"):  # Pillow's
+        with suppress(OSError, ValueError):  # a broken one fails again in its turn
+            return item.copy()
+    return item.clone() if hasattr(item, "clone") else item
 
 
 def groups(items: Sequence[Loaded], most_rows: int) -> Iterator[list[Loaded]]:

@@ -41,6 +41,8 @@ class Signature:
 
     def input_shapes(self, shapes: Mapping[str, Sequence[int]] | None) -> tuple[Dimensions, ...]:
         """The shapes in the model's order. Fixed ones may be left out."""
+        if not isinstance(shapes, Mapping | None):
+            raise InputError(f"Expected shapes as a dict by input, but got {shapes!r}.")
         fixed = {info.name: info.shape for info in self.inputs if str not in map(type, info.shape)}
         given = in_order({**fixed, **(shapes or {})}, self.input_names, "shapes of")
         for name, shape in zip(self.input_names, given, strict=True):

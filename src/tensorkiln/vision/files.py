@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import InputError
+from tensorkiln.vision.jpeg import is_cut
 
 IMAGE_ENDINGS = frozenset(
     f".{ending}"
@@ -39,9 +40,20 @@ def image_files(folder: FilePath) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"The folder {error.filename!r} can't be read: {error.strerror}.") from error
 
-    found = []
-    for parent, folders, names in os.walk(Path(folder).expanduser(), onerror=refuse):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+    def is_new(path: Path) -> bool:
+        """Links are followed, but never upwards, and to no folder twice."""
+        target = path.resolve()
+        if not path.is_symlink():
+            return target not in trees
+        if any(map(target.is_relative_to, trees)) or trees[0].is_relative_to(target):
+            return False
+        trees.append(target)
+        return True
+
+    found, top = [], Path(folder).expanduser()
+    trees = [top.resolve()]
+    for parent, folders, names in os.walk(top, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in sorted(folders) if not name.startswith(".") and is_new(Path(parent, name))]
         paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
         found += [path for path in paths if path.suffix.lower() in IMAGE_ENDINGS]
     if not found:
@@ -68,9 +80,12 @@ def read_bytes(path: FilePath) -> bytes:
 def decode(source: FilePath | Encoded) -> np.ndarray:
     """Upright 8-bit BGR, without alpha."""
     cv2 = library("cv2")
-    data = source if isinstance(source, Encoded) else read_bytes(source)
-    reason = "its values have neither 8 nor 16 bits"
-    if not _UNSCALED.match(data):
+    data = bytes(source) if isinstance(source, Encoded) else read_bytes(source)
+    if _UNSCALED.match(data):
+        reason = "its values have neither 8 nor 16 bits"
+    elif is_cut(data):
+        reason = "it is damaged: it is cut short"
+    else:
         reason = "it is damaged, too large, or in an unknown format"
         with suppress(cv2.error):
             if (pixels := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)) is not None:
@@ -85,21 +100,23 @@ class Video:
     ENDINGS = frozenset([".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm", ".wmv"])
 
     def __init__(self, path: FilePath) -> None:
-        cv2, file = library("cv2"), Path(path).expanduser()
-        self._label = repr(os.fspath(path))
+        file = Path(path).expanduser()
+        self._file, self._label = file.resolve(), repr(os.fspath(path))
         self._counts_frames = file.suffix.lower() in (".avi", ".m4v", ".mov", ".mp4")  # the others only estimate
-        # Anything but a file could be a URL, which FFmpeg would open.
-        self._capture = cv2.VideoCapture(str(file.resolve()), cv2.CAP_FFMPEG) if file.is_file() else None
-        if self._capture is None or not self._capture.isOpened():
-            raise InputError(f"The video {self._label} can't be read: it is missing, damaged, or in an unknown format.")
-        self.frames = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0) or None
+        self.frames = max(int(self._open().get(library("cv2").CAP_PROP_FRAME_COUNT)), 0) or None
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        assert self._capture is not None
-        count = 0
-        while (frame := self._capture.read()[1]) is not None:
+        capture, count = self._open(), 0
+        while (frame := capture.read()[1]) is not None:
             count += 1
             yield frame
-        self._capture.release()
+        capture.release()
         if not count or (self._counts_frames and count < 0.9 * (self.frames or 0) - 2):
             raise InputError(f"The video {self._label} is damaged: it ends after {count} of {self.frames} frames.")
+
+    def _open(self) -> Any:
+        cv2 = library("cv2")
+        # Anything but a file could be a URL, which FFmpeg would open.
+        if not (self._file.is_file() and (capture := cv2.VideoCapture(str(self._file), cv2.CAP_FFMPEG)).isOpened()):
+            raise InputError(f"The video {self._label} can't be read: it is missing, damaged, or in an unknown format.")
+        return capture

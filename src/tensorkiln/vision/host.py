@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.errors import InputError
 from tensorkiln.plan.dtypes import numpy_dtype
 from tensorkiln.plan.images import ImageInput, ImagePort, image_port
 from tensorkiln.vision.files import library
@@ -21,7 +22,13 @@ def preprocess(
     images: Any, options: ImageInput, shape: Sequence[Any], dtype: Any = "float32", array_channels: str | None = None
 ) -> tuple[np.ndarray, list[Transform]]:
     """The tensor for a model input of this shape and type, and each image's transform. The batch size is ignored."""
-    port = image_port("images", options, shape, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    if not isinstance(options, ImageInput):
+        raise InputError(f"Expected options as a tk.ImageInput, but got {options!r}.")
+    try:
+        type_name = (numpy_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)).name
+    except TypeError:
+        raise InputError(f"Expected dtype as a NumPy type or its name, but got {dtype!r}.") from None
+    port = image_port("images", options, shape, type_name)
     pictures = all_pictures(with_order(images, array_channels), port)
     return to_tensor(pictures, port, len(pictures)), [picture.transform for picture in pictures]
 

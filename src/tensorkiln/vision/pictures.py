@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.errors import InputError
-from tensorkiln.plan.images import COLOUR_ORDERS, ImagePort, read_choice
+from tensorkiln.plan.choices import read_choice
+from tensorkiln.plan.images import COLOUR_ORDERS, ImagePort
 from tensorkiln.vision.files import Encoded, decode
 from tensorkiln.vision.transform import Transform, transform_for
 
@@ -56,7 +57,10 @@ def host_pictures(image: Any, order: str | None, port: ImagePort) -> list[Pictur
     elif hasattr(image, "getbands"):  # Pillow's
         if image.mode[0] in "IF":
             raise InputError(f"Images must have 8 bits a channel, but this Pillow image has the mode {image.mode!r}.")
-        image, order = image.convert("RGB"), "rgb"
+        try:
+            image, order = image.convert("RGB"), "rgb"
+        except (OSError, ValueError) as error:  # Pillow reads its file only now
+            raise InputError(f"The Pillow image {getattr(image, 'filename', '')!r} can't be read: {error}") from error
     try:
         array = np.asarray(image)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -58,7 +58,12 @@ class BufferPair:
             host.array[start : start + piece.size] = piece
             return start, piece.size
 
-        for start, nbytes in _copiers.map(pin, range(0, source.size, PIECE_BYTES)):
+        starts = range(0, source.size, PIECE_BYTES)
+        try:
+            pieces = _copiers.map(pin, starts)
+        except RuntimeError:  # pools take no work once the main thread has ended, though other threads go on
+            pieces = map(pin, starts)
+        for start, nbytes in pieces:
             call(cu.cuMemcpyHtoDAsync, address + start, host.address + start, nbytes, stream)
         return address
 
