@@ -12,9 +12,12 @@ import numpy as np
 import onnx
 import pytest
 
+import tensorkiln as tk
+from tensorkiln.cli.image_results import Ranking
 from tests.cli.conftest import cli  # noqa: F401
 from tests.conftest import ROOT
 from tests.support import make_model
+from tests.vision.pictures import identity
 
 COLOURS = {"a/BLUE.PNG": (200, 0, 10), "green.Jpeg": (0, 200, 30), "ré d.bmp": (0, 40, 200)}
 BUILD = ("model.onnx", "--device", "cpu", "--preprocess", "RGB resize=stretch scale = 1/2 mean=0, 0, 0")
@@ -136,3 +139,27 @@ def test_the_detector_example_finds_the_astronaut(device, data, tmp_path):
     assert (label, float(score)) == ("person", pytest.approx(0.93, abs=0.015))
     np.testing.assert_allclose(list(map(int, box)), [12, 20, 369, 507], atol=3)
     assert cv2.imread(str(tmp_path / "boxes.png"))[300, int(box[2])].tolist() == [0x76, 0xE6, 0]
+
+
+def test_a_video_can_be_read_again(run):
+    video = tk.Video("clip.mp4")
+    assert [len(list(video)) for _ in range(2)] == [21, 21]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.npz"])
+def test_an_output_keeps_its_link_and_its_permissions(run, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("photos", name).touch(0o600)
+    Path(name).symlink_to(Path("photos", name))
+    run("run", *BUILD[:-1], "rgb mean=[0.5, 0.5, 0.5] std=(1, 2, 3)", "photos", f"--output=~/{name}")
+    assert Path(name).is_symlink() and Path(name).stat().st_size and Path(name).stat().st_mode & 0o777 == 0o600
+
+
+def test_the_best_classes_are_those_of_a_full_sort():
+    generator = np.random.default_rng(0)
+    engine = tk.build(identity("1,20"), device="cpu")
+    for k in (1, 5, 19, 20, 99):
+        for _ in range(20):
+            scores = generator.choice([np.nan, -np.inf, np.inf, 0, 1, 2, 3], 20)
+            found = Ranking(engine, k, None, False).best({"y": scores})["class"]
+            assert found.tolist() == np.argsort(-scores, kind="stable")[:k].tolist()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 import typer
 
 import tensorkiln as tk
+from tensorkiln.cli.drafts import draft_of
 
 InputFiles = Annotated[
     list[str] | None,
@@ -26,7 +26,7 @@ InputFiles = Annotated[
 
 # What a lone array is filed under until the model's input is known. ONNX allows no tensor this name.
 _UNNAMED = ""
-_IMAGE_HINT = "Images need an engine that was built with --preprocess."
+_IMAGE_HINT = "Image files are for `run`, with an engine that was built with --preprocess."
 
 
 def read_arrays(arguments: Sequence[str]) -> dict[str, np.ndarray]:
@@ -99,22 +99,21 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    plain = {name: array.astype(np.float32) if _is_exotic(array.dtype) else array for name, array in arrays.items()}
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tensorkiln-") as folder:
-            draft = Path(folder, "outputs.npy")
-            if path.suffix.lower() == ".npy":
-                np.save(draft, next(iter(plain.values())))
-            else:
-                _write_archive(draft, plain)
-            draft.replace(path)
-    except OSError as error:
-        raise tk.InputError(f"Can't write the outputs to '{path}': {error.strerror or error}.") from error
+    with draft_of(path) as draft:
+        if path.suffix.lower() == ".npy":
+            with draft.open("wb") as file:
+                np.save(file, _plain(*arrays.values()))
+        else:
+            write_archive(draft, arrays)
 
 
-def _write_archive(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def write_archive(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     # np.savez takes names as keywords, and so mistakes a tensor called "file" for its own.
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+                np.save(member, _plain(array))
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if _is_exotic(array.dtype) else array

@@ -8,6 +8,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -28,6 +29,8 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def command(log_level: str, **flags: Any) -> None:
         _start_logging(log_level)
+        # A shell leaves the ~ in --output=~/file.
+        flags = {name: value.expanduser() if isinstance(value, Path) else value for name, value in flags.items()}
         for name, group in groups.items():
             flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
         function(**flags)

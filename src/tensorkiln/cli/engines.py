@@ -25,6 +25,8 @@ def build(model: Model, *, output: Output = None, arch: Arch = None, flags: Buil
     output = output or Path(f"{model.stem}.engine")
     if not output.parent.is_dir():
         raise tk.EngineFileError(f"The engine can't be saved as '{output}': there is no folder '{output.parent}'.")
+    if output.is_dir():
+        raise tk.EngineFileError(f"The engine can't be saved as '{output}': that is a folder.")
     if output.is_file() and output.stat().st_size and not is_engine(output):
         raise tk.EngineFileError(f"'{output}' exists and is no engine, so it is not overwritten.")
     started = time.perf_counter()

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import math
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.cli import arrays
+from tensorkiln.cli.drafts import draft_of
 from tensorkiln.cli.parquet import ParquetRows
 
 _DEFAULT_K = 5
+_BUFFER_BYTES = 1 << 20
 
 
 class Source(NamedTuple):
@@ -46,21 +46,25 @@ class Ranking:
         if self._softmax:
             scores = np.exp(scores - scores.max())
             scores /= scores.sum()
-        classes = np.argsort(-scores, kind="stable")[: self._k]
+        # Sorting all would take longer than a GPU does for the image. Ties and NaNs stay in, and sort as they would.
+        costs = -scores
+        last = min(self._k, len(costs)) - 1
+        candidates = np.flatnonzero(~(costs > np.partition(costs, last)[last]))
+        classes = candidates[np.argsort(costs[candidates], kind="stable")[: self._k]]
         found: dict[str, np.ndarray] = {"class": classes, "score": scores[classes]}
         return found if self.labels is None else found | {"label": np.array([self.labels[n] for n in classes])}
 
 
 def _read_labels(path: Path) -> list[str]:
     try:
-        text = path.expanduser().read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise tk.InputError(f"Can't read the labels '{path}': {error.strerror}.") from error
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise tk.InputError(f"The labels '{path}' must be saved as UTF-8, but are in another encoding.")
-    return [line.strip() for line in text.rstrip().split("\n")]
+    return [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []
 
 
 @contextlib.contextmanager
@@ -72,23 +76,17 @@ def open_results(path: Path | None, ranking: Ranking | None) -> Iterator[Callabl
         return
     if path.suffix.lower() not in (".jsonl", ".parquet", ".npz"):
         raise tk.InputError(f"Expected an output for images that ends in .jsonl, .parquet or .npz, but got '{path}'.")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tensorkiln-") as folder:
-            draft = Path(folder, "results")
-            if path.suffix.lower() == ".jsonl":
-                with draft.open("w", encoding="utf-8") as file:
-                    yield lambda source, outputs: _write_line(file, source, outputs, ranking)
-                draft.replace(path)
-            elif path.suffix.lower() == ".parquet":
-                with contextlib.closing(ParquetRows(draft)) as rows:
-                    yield lambda source, outputs: rows.add(_row(source, outputs, ranking))
-                draft.replace(path)
-            else:
-                archive = _Archive(draft, ranking)
+    with draft_of(path) as draft:
+        if path.suffix.lower() == ".jsonl":
+            with draft.open("w", _BUFFER_BYTES, encoding="utf-8") as file:
+                yield lambda source, outputs: _write_line(file, source, outputs, ranking)
+        elif path.suffix.lower() == ".parquet":
+            with contextlib.closing(ParquetRows(draft)) as rows:
+                yield lambda source, outputs: rows.add(_row(source, outputs, ranking))
+        else:
+            with contextlib.closing(_Archive(draft.parent, ranking)) as archive:
                 yield archive.add
-                archive.save(path)
-    except OSError as error:
-        raise tk.InputError(f"Can't write the outputs to '{path}': {error.strerror or error}.") from error
+            archive.save(draft)
 
 
 def _write_line(file: TextIO, source: Source, outputs: Any, ranking: Ranking | None) -> None:
@@ -97,7 +95,7 @@ def _write_line(file: TextIO, source: Source, outputs: Any, ranking: Ranking | N
         best = {name: arrays.json_values(values) for name, values in ranking.best(outputs).items()}
         line["top"] = [dict(zip(best, entry, strict=True)) for entry in zip(*best.values(), strict=True)]
     else:
-        line["transform"] = dataclasses.asdict(outputs.transforms[0])
+        line["transform"] = vars(outputs.transforms[0])
         line["outputs"] = {name: arrays.json_values(array) for name, array in outputs.items()}
     print(json.dumps(line), file=file)
 
@@ -108,31 +106,40 @@ def _row(source: Source, outputs: Any, ranking: Ranking | None) -> dict[str, Any
     row = {"source/file": file, "source/frame": source.frame or 0}
     if ranking:
         return row | ranking.best(outputs)
-    row["source/transform"] = np.array(dataclasses.astuple(outputs.transforms[0]), np.int64)
+    row["source/transform"] = np.array(_transform_fields(outputs), np.int64)
     return row | outputs
+
+
+def _transform_fields(outputs: Any) -> tuple[int, ...]:
+    return tuple(vars(outputs.transforms[0]).values())  # dataclasses.astuple would copy each, slowly
 
 
 class _Archive:
     """Outputs wait in files, since together they may not fit in memory."""
 
     def __init__(self, folder: Path, ranking: Ranking | None) -> None:
-        folder.mkdir()
         self._folder, self._ranking = folder, ranking
         self._sources: list[Source] = []
         self._transforms: list[tuple[int, ...]] = []
         self._shapes: dict[str, list[tuple[int, ...]]] = {}
         self._dtypes: dict[str, np.dtype] = {}
+        self._files: list[BinaryIO] = []
 
     def add(self, source: Source, outputs: Any) -> None:
         self._sources.append(source)
-        self._transforms.append(dataclasses.astuple(outputs.transforms[0]))
+        self._transforms.append(_transform_fields(outputs))
         if self._ranking:
             outputs = {name: array[None] for name, array in self._ranking.best(outputs).items() if name != "label"}
         for place, (name, array) in enumerate(outputs.items()):
             self._shapes.setdefault(name, []).append(array.shape)
             self._dtypes[name] = array.dtype
-            with (self._folder / str(place)).open("ab") as file:
-                file.write(array.tobytes())
+            if place == len(self._files):
+                self._files.append((self._folder / str(place)).open("wb", _BUFFER_BYTES))
+            self._files[place].write(array.tobytes())
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
 
     def save(self, path: Path) -> None:
         members = {
@@ -150,4 +157,4 @@ class _Archive:
                 members |= {f"{name}/{n}": part.reshape(shapes[n]) for n, part in enumerate(parts)}
         if self._ranking and self._ranking.labels and "class" in members:
             members["label"] = np.array(self._ranking.labels)[members["class"]]
-        arrays.write_arrays(path, members)
+        arrays.write_archive(path, members)

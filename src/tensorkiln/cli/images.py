@@ -75,7 +75,8 @@ def _results(engine: tk.Engine, job: _Job, arrays: dict[str, np.ndarray], flags:
     options: dict[str, Any] = {"batch_size": flags.batch_size, "array_channels": "bgr", "decoder": flags.decoder}
     # Ray's workers have another working directory.
     images = (image.absolute() for image in job.images()) if flags.uses_ray else job.images()
-    items = ({**arrays, **dict.fromkeys(engine.images, image)} for image in images)
+    # Bare images take map's shortest way.
+    items = ({**arrays, **dict.fromkeys(engine.images, image)} for image in images) if arrays else images
     if not flags.uses_ray:
         yield engine.map(items if job.has_videos else list(items), max_wait=0.05, on_error="return", **options)
     elif job.has_videos:

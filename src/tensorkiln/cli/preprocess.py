@@ -25,7 +25,8 @@ def parse_preprocess(texts: Sequence[str]) -> tk.ImageInput | dict[str, tk.Image
 
 
 def _image_input(text: str) -> tk.ImageInput:
-    channels, *words = re.sub(r"\s*([,=/])\s*", r"\1", text).lower().split() or [""]
+    # Means and deviations are often pasted from Python, brackets and all.
+    channels, *words = re.sub(r"\s*([,=/])\s*", r"\1", re.sub(r"[][()]", " ", text)).lower().split() or [""]
     known = [field.name for field in dataclasses.fields(tk.ImageInput)][1:]
     options: dict[str, Any] = {}
     for name, _, value in (word.partition("=") for word in words):
