@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import onnx
 import pytest
 
 import tensorkiln as tk
@@ -100,7 +101,7 @@ def test_tensor_maps(number, is_large, device, monkeypatch):
     if is_large:
         as_if_large(monkeypatch)
     drafts = use_mapped_tactic(monkeypatch, number if is_large else -number)
-    kernels = check_open(block(width=192), device)
+    kernels = check_open(block(width=320), device)
     assert kernels == ["matmul", *["statistics"] * is_large, "matmul", "matmul"] and len(drafts) == 3
 
 
@@ -108,7 +109,7 @@ def test_tensor_maps(number, is_large, device, monkeypatch):
 def test_large_problems_finish_the_statistics_once(seed, device, monkeypatch):
     as_if_large(monkeypatch)
     use_gpu_tactics(monkeypatch, random.Random(seed))
-    assert check_open(block([LAYER, RMS][seed % 2], width=192), device) == ["matmul", "statistics", "matmul", "matmul"]
+    assert check_open(block([LAYER, RMS][seed % 2], width=320), device) == ["matmul", "statistics", "matmul", "matmul"]
 
 
 def test_chained_products(device, monkeypatch):
@@ -186,7 +187,7 @@ def test_hard_rows_lose_no_more_than_with_a_kernel(kind, device, monkeypatch):
     norm = "n = LayerNormalization<epsilon=1e-12>(x, gain, shift)"
     model = block(norm, width=256, rows="1,32", maker="x = MatMul(z, w)", w=rows)
     inputs, errors = {"z": np.eye(32, dtype=np.float32)[None]}, {}
-    weights = {x.name: np.frombuffer(x.raw_data, np.float32).reshape(x.dims) for x in model.graph.initializer}
+    weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
     centred = rows.astype(np.float64) - rows.mean(1, np.float64, keepdims=True)
     n = centred / np.sqrt(centred.var(1, keepdims=True) + 1e-12) * weights["gain"] + weights["shift"]
     expected = np.maximum(n @ weights["up"] + weights["raised"], 0) @ weights["down"] + weights["lowered"] + n
@@ -196,6 +197,24 @@ def test_hard_rows_lose_no_more_than_with_a_kernel(kind, device, monkeypatch):
             errors[has_kernel] = relative_error(engine.run(inputs)["y"][0], expected)
         monkeypatch.setattr(order, "PASSES", [run for run in order.PASSES if run is not norms.fold_norms])
     assert errors[False] <= 1.5 * errors[True]
+
+
+def test_a_half_model_that_normalizes_in_fp32(device):
+    norm = """wide = Cast<to=1>(x) p = Pow(wide, two) v = ReduceMean(p, last) e = Add(v, tiny) r = Sqrt(e)
+        q = Div(wide, r) narrow = Cast<to=10>(q) n = Mul(gain, narrow)"""
+    model = block(norm, rows="2,9")
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    for x in model.graph.initializer:
+        if x.name not in ("two", "tiny", "last"):
+            x.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(x).astype(np.float16), x.name))
+    assert check(model, {"z": random_array(2, 9, 32, dtype=np.float16)}, device, "fp16") == ["matmul"] * 3
+
+
+def test_rows_chosen_by_data_after_the_norm(device):
+    tail = """s = ReduceMax<keepdims=0>(z) c = Cast<to=7>(s) e = Sub(c, last)
+        r = Slice(n, zero, e, first) y = MatMul(r, up)"""
+    model = block(tail=tail, rows="2,9", zero=np.array([0]), first=np.array([1]))
+    assert "reduction" in check(model, {"z": random_array(2, 9, 32)}, device, "fp16")
 
 
 def test_a_nan_stays_in_its_row(device):

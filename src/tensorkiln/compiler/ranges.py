@@ -107,7 +107,7 @@ def needs_range(tensor: Tensor, wide: set[Tensor]) -> bool:
 
 def _is_normalized(tensor: Tensor) -> bool:
     """x / sqrt(sum(x * x)), give or take constants, or a softmax: its range is small, whatever that of x."""
-    if function_of(tensor) == "normalize":
+    if function_of(tensor) in ("normalize", "standardize"):
         return True
     if function_of(tensor) == "mul":
         return any(_is_norm_of(x, factor, 1) for x, factor in (tensor.inputs, tensor.inputs[::-1]))

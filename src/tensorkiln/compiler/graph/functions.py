@@ -79,7 +79,9 @@ FUNCTIONS: dict[str, Function] = {
     "quantize": Function("maths.nearest_int8({0} * {1} + {2})", _never, cost=2),
     "dequantize": Function("maths.dequantize({0}, {1}, {2})", _never),
     "rebase": Function("({0}.to(tl.uint8) ^ 128).to({type})", _never),
-    "normalize": Function("{0} * {1}", np.multiply),  # by a norm's factor, which makes the range small
+    # Of folded norms, whose results have a small range: by a row's factor, and less its mean in one instruction.
+    "normalize": Function("{0} * {1}", _never),
+    "standardize": Function("{0} * {1} - {2} * {1}", _never),
     "floor": Function("tl.floor({0})", np.floor),
     "ceil": Function("tl.ceil({0})", np.ceil),
     "round": Function("maths.rint({0})", np.rint),  # halves go to the even neighbour

@@ -19,8 +19,6 @@ from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
-_MOST_BESIDE_MOMENTS = 128 * 64  # sums in a tile that leave registers for its rows' moments
-
 
 class Product(Template[Tiling]):
     """[batch, m, k] @ [batch, k, n]. Several left operands stand side by side along k."""
@@ -93,9 +91,6 @@ class Product(Template[Tiling]):
             values.code.prefetch_for_next(self.right, at_start=False)
             if sizes.typical(sizes.product(self._counts(tactic))) <= 2 * self.options.target.multiprocessors:
                 values.code.start_next()
-        for member in self.group.live if tactic.m * tactic.n <= _MOST_BESIDE_MOMENTS else ():
-            if isinstance(member.op, RowStatistic):
-                pieces[0].member(member)  # while its loads can still go before the loop
         if not tactic.early_loads:
             values.code.stop_hoisting()
         if tactic.splits > 1:

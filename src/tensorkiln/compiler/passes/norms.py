@@ -28,7 +28,7 @@ from tensorkiln.compiler.graph.primitives import (
     RunMoment,
     View,
 )
-from tensorkiln.compiler.graph.tensor import Graph, Tensor, origins_of, scope
+from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_of, scope
 from tensorkiln.compiler.kernels.code import power_of_two
 from tensorkiln.compiler.layout import Layouts
 from tensorkiln.compiler.options import Options
@@ -125,7 +125,9 @@ def _type_of(reader: Reader) -> np.dtype | None:
 def _run(x: Tensor, options: Options) -> int | None:
     length, share = sizes.highest(x.shape[-1]), sizes.typical(x.size) / options.target.multiprocessors
     wanted = max(next(run for most, run in _RUNS if share <= most), power_of_two(length) // _MOST_RUNS)
-    run = math.gcd(min(wanted, _RUNS[-1][1], power_of_two(length) // 2), length)
+    # Products with short rows have no tactics with tensor maps, and the others' epilogues take 32 columns at a time.
+    longest = 64 if length > 256 else 32 if length > 32 else 16
+    run = math.gcd(min(wanted, longest), length)
     return run if run >= _RUNS[0][1] else None
 
 
@@ -176,9 +178,8 @@ def _folded(fold: _Fold, x: Tensor, options: Options) -> dict[Tensor, Tensor]:
             result = Tensor(Elementwise("normalize"), (product, own[0]), old.shape, old.dtype)
             shift = reader.shift @ reader.weights.astype(np.float32, copy=False)
             replaced[old] = result + shift if shift.any() else result
-    factor, *mean = hosted or shared
-    centred = Tensor(Elementwise("sub"), (x, *mean), x.shape, x.dtype) if mean else x
-    return replaced | {norm.result: Tensor(Elementwise("normalize"), (centred, factor), x.shape, norm.result.dtype)}
+    function = Elementwise("standardize" if norm.centres else "normalize")
+    return replaced | {norm.result: Tensor(function, (x, *(hosted or shared)), x.shape, norm.result.dtype)}
 
 
 def _rows(x: Tensor, reader: Reader) -> Tensor:
@@ -197,8 +198,11 @@ def _with_one_bias(total: Tensor) -> Tensor | None:
             return ops.reshape(inner[0], x.shape), inner[1]
         return with_row(x, "add")
 
-    if (outer := with_row(total, "add")) and (inner := parted(outer[0])):
-        return inner[0] + (inner[1] + outer[1])
-    if total.op == Elementwise("add") and (a := parted(total.inputs[0])) and (b := parted(total.inputs[1])):
-        return a[0] + (a[1] + b[1]) + b[0]
+    if dtypes.computed_as(total.dtype) != dtypes.FLOAT32:
+        return None
+    with scope(origins=origins_of([*ancestors(total.inputs, lambda x: not is_reshape(x)), total])):
+        if (outer := with_row(total, "add")) and (inner := parted(outer[0])):
+            return inner[0] + (inner[1] + outer[1])
+        if total.op == Elementwise("add") and (a := parted(total.inputs[0])) and (b := parted(total.inputs[1])):
+            return a[0] + (a[1] + b[1]) + b[0]
     return None
