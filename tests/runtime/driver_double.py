@@ -4,7 +4,9 @@ Device memory is host memory, and kernels are Python functions. Queued work runs
 a missing wait gives a wrong result. Misuse is recorded in `problems`, and answered with an error code.
 """
 
+import contextlib
 import ctypes
+import gc
 import itertools
 import random
 import subprocess
@@ -68,6 +70,18 @@ def low(value):
     return value & 0xFFFFFFFF
 
 
+@contextlib.contextmanager
+def no_collection():
+    """A finalizer would call the driver in the middle of a kernel, and run the work that is queued behind it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Driver:
     """One made-up machine with two GPUs. Its methods named cu* are the driver's functions."""
 
@@ -88,7 +102,7 @@ class Driver:
         return self._thread.__dict__.setdefault("stack", [])
 
     def answer(self, name, arguments):
-        with self.lock:
+        with self.lock, no_collection():
             self.calls[name] += 1
             function = getattr(self, name)
             try:

@@ -1,14 +1,17 @@
 """`map` with nvJPEG: on the doubles, and on a real GPU."""
 
+import itertools
 import logging
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tensorkiln as tk
 from tensorkiln.runtime.jpeg_reader import JpegReader
+from tests.runtime.driver_double import no_collection
 from tests.vision.doubles import NvJpeg, engine_on_double
 from tests.vision.pictures import jpeg, levels_engine, noise
 
@@ -108,6 +111,22 @@ def test_closing_an_engine_ends_its_readers_and_decoders(double, nvjpeg, monkeyp
         assert (len(nvjpeg.handles), len(nvjpeg.states)) == (2 - shares_handle, 2)
     assert not nvjpeg.handles and not nvjpeg.states
     assert [process.poll() is not None for process in processes] == [True, True]
+
+
+def test_jobs_that_overlap_or_are_cut_short_mix_nothing_and_free_all_at_once(double, nvjpeg, monkeypatch):
+    monkeypatch.setattr("tensorkiln.runtime.decoding.LONG_JOB", 1)
+    files = [jpeg(64 + n, 70, n) for n in range(64)]
+
+    def worst_difference(count):
+        results = itertools.islice(engine.map(files, 8), count)
+        return np.abs(np.concatenate([result["y"] for result in results]) - expected[:count]).max()
+
+    with no_collection():
+        with engine_on_double(double) as engine, ThreadPoolExecutor(2) as threads:
+            expected = mapped(engine, files, decoder="opencv")
+            assert max(threads.map(worst_difference, (1, 64, 20, 64, 1, 9))) <= 1
+            join_our_threads()
+        assert not nvjpeg.handles and not double.memory
 
 
 def test_a_reader_finds_the_same_files_with_and_without_its_process(tmp_path, monkeypatch):

@@ -52,7 +52,8 @@ class Pipeline:
             while self._room_to_start.acquire() and not self._is_stopped and (batch := next(batches, None)):
                 self._started.put(self._start(batch))
         except BaseException as error:
-            self._started.put(_End(error))
+            if not self._is_stopped:  # unread, its traceback would hold the job's memory in a cycle
+                self._started.put(_End(error))
         else:
             self._started.put(_End(None))
 
