@@ -9,6 +9,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.pointwise import Pointwise, Tile
 from tensorkiln.compiler.passes import norms, order
 from tests.compiler.test_norms import NORMS
 from tests.compiler.tools import check, force, generated_ptx, use_gpu_tactics, use_mapped_tactic, use_merges
@@ -135,6 +136,18 @@ def test_readers_of_other_rows(rows, device):
         w2=random_array(96, 24),
     )
     assert set(check_open(model, device)) == {"matmul"}
+
+
+@pytest.mark.parametrize("tile", [None, Tile(2, 1, 32, 1), Tile(8, 4, 32, 1, patch=(2, 2))], ids=str)
+def test_after_a_depthwise_conv(tile, device, monkeypatch):
+    own = Pointwise.tactics
+    monkeypatch.setattr(Pointwise, "tactics", lambda self: [tile] if tile and self.group.run > 1 else own(self))
+    maker = """a = MatMul(z, w) t = Transpose<perm=[0,3,1,2]>(a)
+        k = Conv<group=96, pads=[1,1,1,1]>(t, taps, bias) x = Transpose<perm=[0,2,3,1]>(k)"""
+    model = block(tail=f"{READER} y = Add(c, a)", rows="B,2,6", maker=maker, taps=random_array(96, 1, 3, 3))
+    inputs = [{"z": random_array(batch, 2, 6, 32)} for batch in (1, 3)]
+    kernels = check(model, inputs, device, "fp16", shapes={"B": tk.Range(1, 1, 3)})
+    assert kernels[1:] == ["matmul", "window", "matmul", "matmul"]
 
 
 def test_moments_have_a_kernel_where_the_product_is_full(device, monkeypatch):

@@ -57,6 +57,11 @@ class Group:
     live: list[Tensor] = field(default_factory=list)  # the members that it has to compute
     stores: list[tuple[Tensor, Region]] = field(default_factory=list)
 
+    @property
+    def run(self) -> int:
+        """Columns that a tile must not divide, since it gives their moments."""
+        return max((x.op.run for x in self.live if isinstance(x.op, RunMoment)), default=1)
+
 
 @dataclass
 class Fusion:
@@ -208,7 +213,7 @@ def _index_in(group: Group, tensor: Tensor, operands: list[Tensor]) -> Index | N
                 else None
             )
         case RunMoment(run=run) if holds_rows(group, first):
-            return (*group.members[first][:-1], everywhere[-1] // run)
+            return (*group.members[first][:-1], group.members[first][-1] // run)
         case RowStatistic(moments=moments) if operands == list(tensor.inputs[moments:]):
             return (*group.members[first][:-1], 0)
         case Elementwise() | Arrange():
@@ -220,9 +225,14 @@ def _index_in(group: Group, tensor: Tensor, operands: list[Tensor]) -> Index | N
 
 
 def holds_rows(group: Group, member: Tensor) -> bool:
-    """Whether the group is a product, each of whose rows is a row of `member`."""
-    is_product = isinstance(group.root.op, MatMul) and group.domain[-1:] == member.shape[-1:]
-    return is_product and indexing.are_whole_rows(group.members[member], indexing.axes(group.domain)[-1])
+    """Whether the group is a product or a window, whose innermost axis runs along the rows of `member`."""
+    op, axis = group.root.op, len(group.domain) - 1
+    if isinstance(op, Reduce) and op.window and len(group.order) > 1:
+        axis = group.order[-1]
+    elif not isinstance(op, MatMul):
+        return False
+    column = indexing.axes(group.domain)[axis]
+    return (group.domain[axis],) == member.shape[-1:] and indexing.are_whole_rows(group.members[member], column)
 
 
 def _own_cost(tensor: Tensor) -> float:

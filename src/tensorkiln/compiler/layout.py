@@ -61,6 +61,15 @@ def assign_layouts(
     return graph.rewritten(place), layouts
 
 
+def rough_layouts(graph: Graph, options: Options) -> Layouts:
+    """For a trial of fusion on a graph that passes are still working on. Every Arrange counts as a copy."""
+    layouts = Layouts(dtype=precision.storage_types(graph, options))
+    for tensor in graph.tensors():
+        layouts.order[tensor] = _natural_order(tensor, layouts)
+    layouts.stored = {tensor for tensor in layouts.order if isinstance(tensor.op, Arrange)}
+    return layouts
+
+
 def _row_major(tensor: Tensor) -> Order:
     return tuple(range(tensor.rank))
 

@@ -35,8 +35,7 @@ class Product(Template[Tiling]):
 
     @property
     def run(self) -> int:
-        """Columns that a tile must not divide, since it gives their moments."""
-        return max((x.op.run for x in self.group.live if isinstance(x.op, RunMoment)), default=1)
+        return self.group.run
 
     def problem(self) -> Problem:
         lefts, (batch, m, n) = self.group.root.inputs[:-1], self.group.domain

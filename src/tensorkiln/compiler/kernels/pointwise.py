@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -38,6 +39,14 @@ _PATCHES = ((2, 4), (2, 7), (1, 7), (2, 5), (2, 2), (1, 5), (1, 4), (1, 3), (1, 
 
 class Pointwise(Template[Tile]):
     def tactics(self) -> list[Tile]:
+        return list(dict.fromkeys(map(self._in_whole_runs, self._tiles()))) if self.group.run > 1 else self._tiles()
+
+    def _in_whole_runs(self, tile: Tile) -> Tile:
+        length = sizes.known_factor(self.group.domain[self.group.order[-1]])
+        columns = max(math.gcd(tile.rows, length, 64), self.group.run)
+        return replace(tile, rows=max(tile.rows // columns, 1), columns=columns, inner_axes=1)
+
+    def _tiles(self) -> list[Tile]:
         target, total = self.options.target, self.extent(self.group.order)
         if target.emulated:
             return [Tile(min(power_of_two(sizes.highest(total)), EMULATED_TILE), 4)]
@@ -59,6 +68,8 @@ class Pointwise(Template[Tile]):
     def _transposing_tiles(self, elements: int) -> list[Tile]:
         """Tiles that are contiguous both ways, if some access runs along another axis than the innermost."""
         order = self.group.order
+        if self.group.run > 1:
+            return []
         values, flat = self._write(Tile(1024, 4))[:2]
         shape = tuple(self.group.domain[axis] for axis in order)
         variables = indexing.axes(shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tensorkiln.compiler.graph.primitives import RunMoment
 from tensorkiln.compiler.kernels.code import Draft
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
 from tensorkiln.compiler.kernels.reduction import Rows
@@ -12,8 +11,7 @@ from tensorkiln.plan import sizes
 
 class Rowwise(Template[Rows]):
     def tactics(self) -> list[Rows]:
-        depth = self.group.root.op.run if isinstance(self.group.root.op, RunMoment) else 1
-        return [Rows(1024, depth, 4) if self.options.target.emulated else Rows(32, depth, 4)]
+        return [Rows(1024 if self.options.target.emulated else 32, self.group.run, 4)]
 
     def draft(self, tactic: Rows) -> Draft:
         values, last = self.start(), len(self.group.domain) - 1

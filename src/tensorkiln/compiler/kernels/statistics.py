@@ -21,14 +21,15 @@ _RUNS_AT_ONCE = 16  # four threads share a row of these, as they share a row of 
 def run_moment(values: Values, tensor: Tensor, op: RunMoment) -> tuple[Index, Value]:
     """The runs that the current tile covers, and their moments."""
     code, indices, (source,) = values.code, values.indices, tensor.inputs
-    column, count = values.position[-1], tensor.shape[-1]
+    is_member, count = source in values.group.members, tensor.shape[-1]
+    column = (values.index_of(source) if is_member else values.position)[-1]
     first, width = indices.spans[column]
     assert width % op.run == 0
     _, lanes = indices.lanes(width // op.run, COLUMNS)
     runs = code.let("{0} + {1}", indices.render(first // op.run), lanes, stem="run")
     if not sizes.known_le(first + width, source.shape[-1]):
         indices.mask_past(lanes, runs, count)
-    x = values.member(source) if source in values.group.members else values.at(source, values.position)
+    x = values.member(source) if is_member else values.at(source, values.position)
     stored = code.let(f"maths.cast(maths.cast({{0}}, {type_name(op.dtype)}), tl.float32)", x)
     moment = code.let(f"maths.norms.run_moment({{0}}, {op.run}, {op.kind!r})", stored)
     tiles = x.tiles - indices.render(column).tiles | lanes.tiles
@@ -60,6 +61,4 @@ def load_beside_tile(values: Values, region: Region, index: Index, inside: Value
     offset = indices.render(region.address(index))
     if inside or len(offset.tiles) != 1:
         return indices.load(region, index, inside)
-    pointer, mask = code.pointer(region.buffer, region.dtype, "read"), indices.mask(offset.tiles)
-    call = "maths.norms.load_column({0} + {1}" + (", {2})" if mask else ")")
-    return code.let(call, pointer, offset, *filter(None, [mask]), stem="x")
+    return indices.load_column(code.pointer(region.buffer, region.dtype, "read"), offset)

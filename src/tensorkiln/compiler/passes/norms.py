@@ -30,7 +30,7 @@ from tensorkiln.compiler.graph.primitives import (
 )
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_of, scope
 from tensorkiln.compiler.kernels.code import power_of_two
-from tensorkiln.compiler.layout import Layouts
+from tensorkiln.compiler.layout import rough_layouts
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.passes.norm_patterns import Norm, Reader, as_reader, with_row
 from tensorkiln.compiler.passes.patterns import is_reshape
@@ -39,6 +39,7 @@ from tensorkiln.plan import sizes
 # (elements of x for each multiprocessor, run). Longer runs leave readers less to load, but rule out narrow tiles.
 _RUNS = ((64 * 16, 16), (128 * 128, 32), (math.inf, 64))
 _MOST_RUNS = 64  # in a row, for a product to add them up on the side
+_MOST_IN_WINDOWS = 4096  # elements for each multiprocessor: a depthwise conv pays for its moments at each pixel
 _MOST_BESIDE = 2 * 128 * 128  # results for each multiprocessor: more tiles repeat those sums too often
 
 
@@ -81,13 +82,15 @@ def _find_folds(graph: Graph, options: Options) -> list[_Fold]:
             readers[reader.norm].append(reader)
     if not readers:
         return []
-    users, types = graph.users(), precision.storage_types(graph, options)
-    arranged = {x for x in users if isinstance(x.op, Arrange)}
-    home = fuse(graph, Layouts({x: tuple(range(x.rank)) for x in users}, types, arranged)).home
+    users, layouts = graph.users(), rough_layouts(graph, options)
+    home, types = fuse(graph, layouts).home, layouts.dtype
 
     def is_foldable(fold: _Fold) -> bool:
         x = fold.norm.x
         if x not in home or not holds_rows(home[x], x) or not _run(x, options) or not _trace(fold, users, home):
+            return False
+        is_large = sizes.typical(x.size) > _MOST_IN_WINDOWS * options.target.multiprocessors
+        if is_large and not isinstance(home[x].root.op, MatMul):
             return False
         pins = {options.node_precisions.get(name) for name in origins_of(fold.steps)} - {None}
         if {types[x]} != {*map(_type_of, fold.readers), *(precision.STORED_AS.get(pin or "") for pin in pins)}:
