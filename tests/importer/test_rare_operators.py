@@ -6,7 +6,7 @@ import pytest
 
 import tensorkiln as tk
 from tests.importer.support import assert_matches, check_at, feeds_for, model_of
-from tests.support import random_array
+from tests.support import random_array, reference
 
 
 def test_noise_has_its_distribution_and_differs_between_nodes_and_runs(device):
@@ -64,3 +64,26 @@ def test_einsum(equation, inputs, device):
     feeds = feeds_for(model, {})
     actual = tk.build(model, device=device, effort=0).run(feeds)["y"]
     np.testing.assert_allclose(actual, np.einsum(equation, *feeds.values()), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "greatest", "least"), [("int8", np.int8, -128, 127), ("bool", np.bool_, False, True)]
+)
+def test_extremes_of_an_open_axis_that_is_empty(name, dtype, greatest, least, device):
+    model = model_of("a = ReduceMax(x) b = ReduceMin(x) y = Concat<axis=0>(a, b)", f"{name}[N] x")
+    engine = tk.build(model, device=device, shapes={"N": tk.Range(0, 4, 9)}, effort=0)
+    assert engine.run(np.zeros(0, dtype))["y"].tolist() == [greatest, least]
+    assert engine.run(np.array([1, 0, 1], dtype))["y"].tolist() == [1, 0]
+
+
+def test_an_old_prelu_has_a_slope_for_each_channel(device):
+    x, slopes = random_array(2, 3, 3, 3), random_array(3)
+    engine = tk.build(model_of("y = PRelu(x, s)", "float[2,3,3,3] x", opset=6, s=slopes), device=device, effort=0)
+    np.testing.assert_allclose(engine.run(x)["y"], np.where(x < 0, x * slopes[:, None, None], x), rtol=1e-6)
+
+
+def test_an_attention_mask_of_opset_23_broadcasts_along_the_keys(device):
+    x, visible = random_array(1, 2, 3, 8), np.array([[True], [False], [True]])
+    masked = model_of("y = Attention(x, x, x, m)", "float[1,2,3,8] x", opset=23, m=visible)
+    plain = reference(model_of("y = Attention(x, x, x)", "float[1,2,3,8] x", opset=23), {"x": x})["y"]
+    np.testing.assert_allclose(tk.build(masked, device=device, effort=0).run(x)["y"], plain * visible, atol=1e-5)

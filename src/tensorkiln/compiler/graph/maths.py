@@ -97,7 +97,10 @@ def reduce(function: str, x: Tensor, axes: Sequence[int], window: bool = False) 
             result = apply(function, result, views.narrow(x, axes[0], position, 1))
         return reduce(function, result, axes[1:])
     if x.dtype.itemsize < 4 and not dtypes.is_float(x.dtype):
-        return cast(reduce(function, cast(x, dtypes.INT32), axes, window), x.dtype)
+        wide = reduce(function, cast(x, dtypes.INT32), axes, window)
+        if function in ("max", "min") and sizes.lowest(count) < 1:  # int32's identity is not the narrow type's
+            wide = apply(function, wide, int(identity(function, x.dtype)))
+        return cast(wide, x.dtype)
     unrolled = isinstance(count, int) and count <= (UNROLLED_WINDOW if window else UNROLLED)
     return Tensor(Reduce(function, axes, unrolled), (x,), shape, x.dtype)
 

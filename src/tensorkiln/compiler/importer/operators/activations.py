@@ -7,6 +7,7 @@ import math
 from tensorkiln.compiler.graph import dtypes, ops
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer.arguments import (
+    along,
     choice,
     full,
     number,
@@ -34,7 +35,9 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 
 @operator("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+def parametric_relu(x: Tensor, slope: Tensor, *, node: Site) -> Tensor:
+    if node.opset < 7 and slope.rank == 1 and x.rank > 1:  # one for each channel
+        slope = along(slope, 1, x.rank)
     return ops.apply("where", x < 0, x * slope, x)
 
 

@@ -10,7 +10,7 @@ from tensorkiln.compiler.graph import dtypes, ops
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer.arguments import along, choice, fixed, require_at_least
 from tensorkiln.compiler.importer.operators.running import checked
-from tensorkiln.compiler.importer.registry import operator
+from tensorkiln.compiler.importer.registry import Site, operator
 from tensorkiln.errors import ModelError
 from tensorkiln.plan.sizes import Size
 
@@ -55,6 +55,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int | None = None,  # a softmax is never computed in less than FP32
+    node: Site,
 ) -> list[Tensor]:
     rank = q.rank
     q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
@@ -76,7 +77,7 @@ def attention(
         rules.append(key <= (query if is_causal else query + right_window_size))
     if left_window_size >= 0:
         rules.append(key >= query - left_window_size)
-    bias = None if mask is None else _padded_mask(mask, keys)
+    bias = None if mask is None else _padded_mask(mask, keys, node.opset)
     if bias is not None and bias.dtype == dtypes.BOOL:
         rules, bias = [*rules, bias], None
 
@@ -98,8 +99,10 @@ def attention(
     return [_join_heads(y, rank), k, v, stages[choice("qk_matmul_output_mode", qk_matmul_output_mode, range(4))]]
 
 
-def _padded_mask(mask: Tensor, keys: Size) -> Tensor:
+def _padded_mask(mask: Tensor, keys: Size, opset: int) -> Tensor:
     mask = ops.with_rank(mask, 4)
+    if opset < 24 and mask.shape[3] == 1:  # it broadcasts; only later opsets hide the keys that a mask leaves out
+        return mask
     require_at_least(keys - mask.shape[3], 0, "the number of keys less the mask's width")
     return ops.pad(mask, [0] * 4, [0, 0, 0, keys - mask.shape[3]], -np.inf if dtypes.is_float(mask.dtype) else 0)
 
