@@ -53,9 +53,9 @@ def test_a_negative_size_is_an_error(device):
         engine.run({"x": random_array(3, 4), "p": np.array([1, -2])})
 
 
-def test_bounds_that_multiply_past_any_memory_are_refused():
+def test_a_size_that_may_overflow_has_no_bound():
     with pytest.raises(tk.ModelError, match=r"Tile.*Clip"):
-        tk.build(model_with(CLIPPED + "y = Tile(x, n)", low=0, high=10**6), device="emulator")
+        tk.build(model_with("a = Min(p, high) n = Mul(a, high) y = Tile(x, n)"), device="emulator")
 
 
 @pytest.mark.parametrize("dtype", [dtypes.INT32, dtypes.FLOAT32])

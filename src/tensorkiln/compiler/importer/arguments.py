@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
@@ -20,8 +19,7 @@ from tensorkiln.plan.sizes import Size
 T = TypeVar("T")
 # A list that older opsets give as an attribute, and newer ones as an input.
 Listed = Tensor | Sequence[Any]
-# Memory is planned for each size at its bound, so sizes that data decides may multiply to no more than this.
-MOST_PLANNED_ELEMENTS = 1 << 28
+_LARGEST_DERIVED_BOUND = 1 << 28
 
 
 def known_values(x: Listed) -> list[Any] | None:
@@ -49,19 +47,14 @@ def _is_unknown(element: Any) -> bool:
 
 
 def size_list(
-    x: Listed,
-    what: str,
-    bounds: Sequence[tuple[int, int]] | None = None,
-    least: int | None = None,
-    are_factors: bool = True,
+    x: Listed, what: str, bounds: Sequence[tuple[int, int]] | None = None, least: int | None = None
 ) -> list[Size]:
     """The elements as sizes. The host waits for those that depend on data, and checks them against their bounds.
 
     Without a (low, high) for each, the graph must bound them: from above, and from below unless there is a `least`.
-    Unless `are_factors`, they only add to a tensor's size.
     """
-    values = _elements(x := ops.cast(x, dtypes.INT64) if isinstance(x, Tensor) else x)
-    if values is None:
+    x = ops.cast(x, dtypes.INT64) if isinstance(x, Tensor) else x
+    if (values := _elements(x)) is None:
         raise _depends_on_data(what)
 
     def as_size(place: int, value: Any) -> Size:
@@ -71,22 +64,22 @@ def size_list(
         element = ops.narrow(ops.reshape(x, [x.size]), 0, place, 1)
         if value is not None:
             low, high = value.cases.min(), value.cases.max()
-        elif bounds:
-            low, high = bounds[place]
         else:
-            low, high = (end.item() for end in interval_of(element))
-            low = low if least is None else max(low, least)
+            low, high = bounds[place] if bounds else _derived_bounds(element, what, least)
         return ops.read_size(element, int(low), int(high), what)
 
-    found = [as_size(place, value) for place, value in enumerate(values)]
-    derived = [size for size, value in zip(found, values, strict=True) if value is None and not bounds]
-    reaches = [max(-sizes.lowest(size), sizes.highest(size), 1) for size in derived]
-    if (math.prod(reaches) if are_factors else sum(reaches)) > MOST_PLANNED_ELEMENTS:
+    return [as_size(place, value) for place, value in enumerate(values)]
+
+
+def _derived_bounds(element: Tensor, what: str, least: int | None) -> tuple[int, int]:
+    low, high = (int(end.item()) for end in interval_of(element))
+    low = low if least is None else max(low, least)
+    if max(-low, high) > _LARGEST_DERIVED_BOUND:
         raise ModelError(
-            f"memory is planned for a bound on {what}, but here the model's data decides, within no useful bound. "
+            f"memory is planned for a bound on {what}, but here the model's data decides and nothing bounds it. "
             "Pass the value through a Clip, or make it constant"
         )
-    return found
+    return low, high
 
 
 def require_at_least(size: Size, least: int, what: str) -> Size:

@@ -106,6 +106,8 @@ def _repeat(
 ) -> list[Any]:
     nodes = sum(1 for _ in graph.graph.all_nodes())
     short = max(1, min(UNROLLED_TURNS, UNROLLED_NODES // max(nodes, 1)))
+    if appended and isinstance(trips, int) and trips <= MOST_UNROLLED_TURNS:
+        short = MOST_UNROLLED_TURNS  # so that the sizes of what it appends stay known
     if (results := _unrolled(trips, first, initial, body, short)) is not None:
         return results
     try:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from tensorkiln.compiler.graph import dtypes, ops
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer.arguments import (
-    MOST_PLANNED_ELEMENTS,
     Listed,
     axes_of,
     axis_of,
@@ -26,6 +25,9 @@ from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Shape, Size
 
 log = logging.getLogger(__name__)
+
+# Memory is planned for each size at its bound, so sizes that data decides may multiply to no more than this.
+_MOST_PLANNED_ELEMENTS = 1 << 28
 
 
 @operator("Reshape")
@@ -69,7 +71,7 @@ def _reshape_at_run_time(x: Tensor, shape: Tensor, allowzero: int) -> Tensor:
         known.get(axis) or ops.read_size(ops.narrow(shape, 0, axis, 1), least, most, "a size in a Reshape's shape")
         for axis in range(rank)
     ]
-    if sizes.highest(sizes.product(extents)) > max(MOST_PLANNED_ELEMENTS, sizes.highest(x.size)):
+    if sizes.highest(sizes.product(extents)) > max(_MOST_PLANNED_ELEMENTS, sizes.highest(x.size)):
         raise ModelError("too many sizes in the shape depend on data: make them constant, or follow from shapes")
     return ops.reshape(x, extents)
 

@@ -89,7 +89,7 @@ def pieces(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
 def pad(
     x: Tensor, pads: Listed, value: Tensor | float | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor:
-    places, amounts = axes_of(axes, x.rank), size_list(pads, "the pads", are_factors=False)
+    places, amounts = axes_of(axes, x.rank), size_list(pads, "the pads")
     if len(amounts) != 2 * len(places):
         raise ModelError(f"there are {len(amounts)} pads for {len(places)} axes")
     before: list[Size] = [0] * x.rank
