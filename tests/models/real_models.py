@@ -117,15 +117,11 @@ def gestures(run, data):
     assert (classes == rows[:, 0]).mean() > 0.97
 
 
-def line_of_text(data):
-    page = Image.open(data / "images" / "photos" / "page.png").convert("RGB")
-    return np.asarray(page.crop((2, 10, 296, 36)).resize((361, 32), Image.Resampling.BILINEAR), np.float32) / 127.5 - 1
-
-
 @case("ppocr_en_rec", {"x": tk.Range((1, 3, 32, 32), (1, 3, 32, 320), (2, 3, 32, 1024))})
 def text_of_any_width(run, data):
     letters = ["", *(data / "onnx" / "aux" / "ppocr_en_dict.txt").read_text().splitlines(), " "]
-    line = line_of_text(data)
+    page = Image.open(data / "images" / "photos" / "page.png").convert("RGB")
+    line = np.asarray(page.crop((2, 10, 296, 36)).resize((361, 32), Image.Resampling.BILINEAR), np.float32) / 127.5 - 1
 
     def read(pixels):
         (scores,) = run({"x": planes(pixels)}).values()
@@ -136,6 +132,8 @@ def text_of_any_width(run, data):
     assert read(line[:, :182]) == "Region-based"
     assert read(line[:, :32]).startswith("R")
     assert read(np.tile(line, (1, 3, 1))[:, :1024]).count("Region-based") == 3
+    # The hardest for FP16: blank pixels all round alike, so global pools don't average their errors out.
+    assert read(np.pad(line, ((0, 0), (0, 1024 - 361), (0, 0)))).startswith("Region-based")
 
 
 @case("silero_vad", {"input": (1, 576), "state": (2, 1, 128)})

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import tensorkiln as tk
-from tests.models.real_models import CASES, line_of_text, planes
+from tests.models.real_models import CASES
 from tests.support import relative_error
 
 SLOW_ON_THE_EMULATOR = {"ppocr_en_rec", "silero_vad"}
@@ -72,12 +72,3 @@ def test_matches_onnx_runtime_and_gives_the_right_answer(name, precision, device
             assert relative_error(actual, expected) <= QUANTIZED.get(name, tolerance) or is_noise, key
         else:
             assert (actual != expected).mean() <= (0.01 if precision == "fp16" else 0), key
-
-
-def test_pins_keep_a_mostly_blank_image_exact(device, data):
-    """Blank pixels all round alike, so global pools don't average their errors out, and the gates magnify them."""
-    path, pins = data / "onnx" / "ppocr_en_rec.onnx", {"p2o.Conv.?": "fp32", "p2o.Conv.1[01]": "fp32"}
-    x = planes(np.pad(line_of_text(data), ((0, 0), (0, 1024 - 361), (0, 0))))
-    engine = tk.build(path, precision="fp16", layer_precisions=pins, device=device, shapes={"x": x.shape}, effort=0)
-    (actual,), (expected,) = engine.run(x).values(), fp32_session(path).run(None, {"x": x})
-    assert relative_error(actual, expected) <= 1e-2
