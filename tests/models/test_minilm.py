@@ -34,7 +34,8 @@ def test_padded_batches(minilm, precision, tolerance, device):
     with tk.build(minilm, device=device, precision=precision, shapes=shapes, effort=0) as engine:
         kernels = [kernel["name"] for kernel in engine.inspect()["kernels"]]
         assert kernels.count("attention") == LAYERS
-        assert len(kernels) <= 7 * LAYERS + 2  # the embeddings and the mask
+        # Besides the layers: the embeddings and the mask. In FP16, only the last norm keeps its kernel.
+        assert len(kernels) <= (7 * LAYERS + 2 if precision == "fp32" else 5 * LAYERS + 3)
         for inputs in (sentences([5]), sentences([37, 4, 20])):
             outputs = engine.run(inputs)
             for name, expected in reference(minilm, inputs).items():
