@@ -3,6 +3,13 @@
 import triton
 import triton.language as tl
 
+if triton.knobs.runtime.interpret:
+
+    def num_threads() -> int:
+        return 128
+else:
+    from triton.language.extra.cuda import num_threads  # type: ignore[no-redef]
+
 
 @triton.jit
 def run_moment(x, run: tl.constexpr, kind: tl.constexpr):
@@ -49,18 +56,21 @@ def inverse_deviation(deviations, means, count: tl.constexpr, run: tl.constexpr,
 
 @triton.jit
 def load_column(pointers, mask=None):
-    """A number for each row, in two halves.
+    """A number for each row, in two halves if need be.
 
     Triton lays out a load as its users want only if it has fewer elements than there are threads. Otherwise it lays out
     the users as the load wants, and a whole tile goes through shared memory.
     """
-    upper, lower = _halves(pointers)
-    if mask is None:
-        both = tl.join(tl.load(upper), tl.load(lower))
+    if pointers.numel < num_threads():
+        return tl.load(pointers, mask)
     else:
-        upper_mask, lower_mask = _halves(mask)
-        both = tl.join(tl.load(upper, upper_mask, 0.0), tl.load(lower, lower_mask, 0.0))
-    return tl.reshape(both.T, pointers.shape)
+        upper, lower = _halves(pointers)
+        if mask is None:
+            both = tl.join(tl.load(upper), tl.load(lower))
+        else:
+            upper_mask, lower_mask = _halves(mask)
+            both = tl.join(tl.load(upper, upper_mask), tl.load(lower, lower_mask))
+        return tl.reshape(both.T, pointers.shape)
 
 
 @triton.jit
