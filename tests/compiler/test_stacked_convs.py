@@ -8,6 +8,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.stacked_conv import StackedConv
+from tensorkiln.plan.targets import arch_target
 from tests.compiler.test_eight_bits import quantized_model, weights
 from tests.compiler.tools import check, conv_model
 from tests.support import random_array, reference, relative_error
@@ -18,8 +19,7 @@ def use_stack(monkeypatch, number):
     taken = []
 
     def tactics(self):
-        self.options = replace(self.options, target=replace(self.options.target, multiprocessors=1))
-        stacks = self.stacks()
+        stacks = replace(self, options=replace(self.options, target=arch_target("sm_90"))).stacks()
         taken.extend(stacks[number % len(stacks) :][:1] if stacks else [])
         return taken[-1:] if stacks else Product.tactics(self)
 

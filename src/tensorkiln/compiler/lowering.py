@@ -11,11 +11,11 @@ from tensorkiln.compiler.graph import constants, dtypes, indexing, primitives
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, scope
 from tensorkiln.compiler.kernels.attention import FlashAttention
 from tensorkiln.compiler.kernels.custom import HandWritten
-from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
 from tensorkiln.compiler.kernels.rowwise import Rowwise
 from tensorkiln.compiler.kernels.stacked_conv import StackedConv
+from tensorkiln.compiler.kernels.team_product import TeamProduct
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.layout import assign_layouts
 from tensorkiln.compiler.options import Options
@@ -57,7 +57,7 @@ class Lowering:
         kind: type[Template[Any]] = Pointwise
         match group.root.op:
             case primitives.MatMul(lines=lines):
-                kind = StackedConv if lines else MappedProduct
+                kind = StackedConv if lines else TeamProduct
             case primitives.Attention():
                 kind = FlashAttention
             case primitives.Reduce(window=False):

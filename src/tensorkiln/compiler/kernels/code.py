@@ -144,11 +144,17 @@ class Code:
     def symbol(self, size: Size) -> Value:
         return Value(self._symbols.setdefault(size, f"size{len(self._symbols)}"))
 
-    def finish(self, name: str, grid: Sequence[Size], warps: int, stages: int = 1, preamble: str = "") -> Draft:
+    def parameter_names(self) -> list[str]:
         names = [*self._maps.values(), *(pointer for pointer, _ in self._pointers.values()), *self._symbols.values()]
-        names += ["ahead", "ahead_bytes", "share"] if self._prefetched else []
+        return [*names, "ahead", "ahead_bytes", "share"] if self._prefetched else names
+
+    def finish(
+        self, name: str, grid: Sequence[Size], warps: int, stages: int = 1, preamble: str = "", header: str = ""
+    ) -> Draft:
+        """A `header` of the caller's own has a place for the parameters."""
+        header = (header or f"@triton.jit\ndef {name}({{}}):").format(", ".join(self.parameter_names()))
         body = "".join(f"    {line}\n" for block in self._blocks for line in block.lines)
-        source = f"{_IMPORTS}{preamble}\n\n@triton.jit\ndef {name}({', '.join(names)}):\n{body or '    pass'}"
+        source = f"{_IMPORTS}{preamble}\n\n{header}\n{body or '    pass'}"
         pointers = [
             Pointer(buffer, next(iter(accesses)) if len(accesses) == 1 else "update")  # type: ignore[arg-type]
             for (buffer, _), (_, accesses) in self._pointers.items()

@@ -44,10 +44,13 @@ class Indices:
     def lanes(self, block: int, orientation: str) -> Span:
         """A new tile axis, over range(block)."""
         name = self.code.fresh("lane")
-        self._lanes[name] = value = self.code.define(name, f"tl.arange(0, {block}){orientation}", 0, frozenset([name]))
+        self._lanes[name] = value = self.code.define(name, self._lane_text(block, orientation), 0, frozenset([name]))
         if orientation == COLUMNS:
             self._column_counts[name] = block
         return self.variable("lane", block, value), value
+
+    def _lane_text(self, block: int, orientation: str) -> str:
+        return f"tl.arange(0, {block}){orientation}"
 
     def columns_among(self, tiles: frozenset[str]) -> tuple[Value, int]:
         """The lanes that run across a tile, and how many they are."""
@@ -166,10 +169,19 @@ class Indices:
     ) -> Value:
         mask = self.mask(offset.tiles | tiles, condition)
         offset = self.spread(offset, tiles | (mask.tiles if mask else frozenset()))
+        return self._read(pointer, offset, mask, cache)
+
+    def _read(self, pointer: Value, offset: Value, mask: Value | None, cache: str) -> Value:
         template = (
             "tl.load({0} + {1}" + (", {2}, 0.0" if mask else "") + (f', cache_modifier="{cache}")' if cache else ")")
         )
         return self.code.let(template, pointer, offset, *filter(None, [mask]), stem="x")
+
+    def load_column(self, pointer: Value, offset: Value) -> Value:
+        """A number for each row of a product's tile."""
+        mask = self.mask(offset.tiles)
+        call = "maths.norms.load_column({0} + {1}" + (", {2})" if mask else ")")
+        return self.code.let(call, pointer, offset, *filter(None, [mask]), stem="x")
 
     def load(self, region: Region, index: Sequence[Size], condition: Value | None) -> Value:
         """In the type that arithmetic uses."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorkiln.compiler.graph import dtypes
 from tensorkiln.compiler.kernels.code import Code, Value, is_wide, type_name
 from tensorkiln.compiler.kernels.indices import Indices
@@ -54,13 +56,20 @@ class MappedIndices(Indices):
 
     def load(self, region: Region, index: Sequence[Size], condition: Value | None) -> Value:
         if not condition and (matrix := self._matrix(region, index)):
-            code, window = self.code, self.window
-            if matrix not in self._loaded:  # the whole tile at once, since each load is waited for
-                name, tile = code.tensor_map(matrix, region.dtype, window.shape, "read"), code.fresh("x")
-                code.line("{} = {}.load([{}, {}])".format(tile, name, *window.corner))
-                self._loaded[matrix] = split(code, tile, window.shape, window.width)
-            self.forward(region, index, code.here(self._loaded[matrix][window.place], window.tiles))
+            self.forward(region, index, self._load_piece(matrix, region.dtype))
         return super().load(region, index, condition)
+
+    def _load_piece(self, matrix: TensorMap, dtype: np.dtype) -> Value:
+        code, window = self.code, self.window
+        if matrix not in self._loaded:  # the whole tile at once, since each load is waited for
+            name, tile = code.tensor_map(matrix, dtype, window.shape, "read"), code.fresh("x")
+            code.line("{} = {}.load([{}, {}])".format(tile, name, *window.corner))
+            self._loaded[matrix] = split(code, tile, window.shape, window.width)
+        return code.here(self._loaded[matrix][window.place], window.tiles)
+
+    def as_piece(self, name: str) -> Value:
+        """A part that `split` gave."""
+        return self.code.here(name, self.window.tiles)
 
     def store(
         self, region: Region, index: Sequence[Size], value: Value, condition: Value | None = None, call: str = "store"
@@ -70,10 +79,13 @@ class MappedIndices(Indices):
             window = self.window
             name = self.code.tensor_map(matrix, region.dtype, (window.shape[0], window.width), region.access)
             corner = f"{window.corner[0]}, {window.corner[1]} + {window.place * window.width}"
-            self.code.line(f"{name}.store([{corner}], maths.cast({value}, {type_name(region.dtype)}))")
+            self._store_piece(name, region.dtype, corner, f"maths.cast({value}, {type_name(region.dtype)})")
             self.has_stored = True
         else:
             super().store(region, index, value, condition, call)
+
+    def _store_piece(self, name: Value, dtype: np.dtype, corner: str, value: str) -> None:
+        self.code.line(f"{name}.store([{corner}], {value})")
 
     def _matrix(self, region: Region, index: Sequence[Size]) -> TensorMap | None:
         # The maps of inputs and outputs would have to be made again for each run.

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tensorkiln.compiler.graph import dtypes, indexing
-from tensorkiln.compiler.kernels.code import Draft, Value, type_name
-from tensorkiln.compiler.kernels.indices import ROWS
+from tensorkiln.compiler.graph.tensor import ancestors
+from tensorkiln.compiler.kernels.code import Code, Draft, Value, type_name
+from tensorkiln.compiler.kernels.indices import ROWS, Indices
 from tensorkiln.compiler.kernels.mapped_indices import MappedIndices, Window, as_matrix
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
@@ -18,7 +20,7 @@ from tensorkiln.plan.program import TensorMap
 from tensorkiln.plan.sizes import Size
 
 _FIRST_ARCH = 90
-_STEP_BYTES = 128  # of depth: the widest swizzle
+STEP_BYTES = 128  # of depth: the widest swizzle
 _LEAST_PRODUCTS = 1 << 31  # multiplications; smaller problems would not repay the time to compile
 _BAND = 8  # rows of tiles that go through a large weight together
 _TIMED = (0, 2, 5, 7)  # by effort
@@ -40,52 +42,81 @@ class MappedTiling(Tiling):
 
 
 class MappedProduct(Product):
+    @property
+    def is_large(self) -> bool:
+        problem = self.problem()
+        area = sizes.typical(problem.m * problem.n)
+        fills_the_gpu = area >= self.options.target.multiprocessors * 128 * 128
+        return fills_the_gpu and area * sizes.typical(problem.depth) >= _LEAST_PRODUCTS
+
+    @property
+    def band(self) -> int:
+        return _BAND if sizes.highest(self.right.buffer.nbytes) > self.options.target.l2_bytes // 4 else 1
+
+    @property
+    def residual_bytes(self) -> int:
+        """What the epilogue reads for each element of the result, besides constants."""
+        root = self.group.root
+        outside = {x for member in self.group.live if member is not root for x in member.inputs}
+        reached = ancestors(
+            [x for x in outside if x not in self.group.members], lambda x: self.storage.region(x) is not None
+        )
+        regions = (self.storage.region(x) for x in reached if x.size == root.size)
+        return sum(region.dtype.itemsize for region in regions if region)
+
     def tactics(self) -> list[Tiling]:
         options, problem = self.options, self.problem()
-        area = sizes.typical(problem.m * problem.n)
-        is_large = (
-            area >= options.target.multiprocessors * 128 * 128
-            and area * sizes.typical(problem.depth) >= _LEAST_PRODUCTS
-            and sizes.typical(problem.depth) * problem.itemsize >= 2 * _STEP_BYTES
-        )
-        if options.gpu is None or options.target.arch < _FIRST_ARCH or not is_large:
+        is_deep = sizes.typical(problem.depth) * problem.itemsize >= 2 * STEP_BYTES
+        if options.gpu is None or options.target.arch < _FIRST_ARCH or not self.is_large or not is_deep:
             return super().tactics()
         useful = [tiling for tiling in self.mapped_tactics() if tiling.n <= sizes.highest(problem.n)]
         return [*super().tactics(), *useful[: _TIMED[options.effort]]]
 
     def mapped_tactics(self) -> list[MappedTiling]:
         """All that can compute this product, whatever its size."""
-        if not self._operands():
+        if not self.left_matrix or not self.right_matrix:
             return []
-        target, problem, root = self.options.target, self.problem(), self.group.root
-        band = _BAND if sizes.highest(self.right.buffer.nbytes) > target.l2_bytes // 4 else 1
-        outside = {x for member in self.group.live if member is not root for x in member.inputs}
-        residuals = sum(x not in self.group.members and x.size == root.size for x in outside)
+        target, problem = self.options.target, self.problem()
         tilings = []
         for m, n, warps, stages, lasting, most_registers in _TILES:
-            loop_bytes = (m + n) * _STEP_BYTES * stages
+            loop_bytes = (m + n) * STEP_BYTES * stages
             # A lasting program loads its next tile during the epilogue. Others have the loop's memory to spare.
             room = target.shared_bytes // lasting - loop_bytes - 1024 if lasting else loop_bytes
-            room -= m * n * 2 * residuals
+            room -= m * n * self.residual_bytes
             pieces = [x for x in (128, 64, 32) if self.run <= x < n and m * x * problem.stored_bytes <= room]
             if pieces:
-                k = _STEP_BYTES // problem.itemsize
-                tiling = MappedTiling(m, n, k, warps, stages, lasting=lasting, piece=pieces[0], band=band)
+                k = STEP_BYTES // problem.itemsize
+                tiling = MappedTiling(m, n, k, warps, stages, lasting=lasting, piece=pieces[0], band=self.band)
                 tilings.append(replace(tiling, most_registers=most_registers))
         return tilings
 
-    def _operands(self) -> tuple[TensorMap, TensorMap] | None:
-        """[m, k] and [n, k], if both are plain matrices."""
-        (left, *others, right), (batch, m, n) = self.group.root.inputs, self.group.domain
-        if others or batch != 1 or self.right.buffer.space != "weight" or self.right.dtype.itemsize > 2:
-            return None
-        depth = left.shape[2]
-        row, column, k = indexing.axes((m, n, depth))
+    @cached_property
+    def left_matrix(self) -> TensorMap | None:
+        """[m, k], if it is a plain matrix in the arena."""
+        left, *others, _ = self.group.root.inputs
+        row, k = indexing.axes(left.shape[1:])
         region, address, padding = locate(self.storage, left, (0, row, k))
-        _, right_address, right_padding = locate(self.storage, right, (0, k, column))
-        a = as_matrix(region, address, (row, k), (m, depth))
-        b = as_matrix(self.right, right_address, (column, k), (n, depth))
-        return (a, b) if a and b and not padding and not right_padding and region.buffer.space == "arena" else None
+        is_plain = not others and not padding and region.buffer.space == "arena"
+        return as_matrix(region, address, (row, k), left.shape[1:]) if is_plain else None
+
+    @cached_property
+    def right_matrix(self) -> TensorMap | None:
+        """[n, k], if it is one plain matrix of narrow weights."""
+        right = self.group.root.inputs[-1]
+        k, column = indexing.axes(right.shape[1:])
+        region, address, padding = locate(self.storage, right, (0, k, column))
+        is_plain = (
+            right.shape[0] == 1 and not padding and region.buffer.space == "weight" and region.dtype.itemsize <= 2
+        )
+        return as_matrix(region, address, (column, k), right.shape[:0:-1]) if is_plain else None
+
+    def map_left(self, code: Code, tactic: Tiling) -> Value:
+        assert self.left_matrix
+        return code.tensor_map(self.left_matrix, self.right.dtype, (tactic.m, tactic.k), "read")
+
+    def map_right(self, code: Code, tactic: Tiling) -> Value:
+        assert self.right_matrix
+        return code.tensor_map(self.right_matrix, self.right.dtype, (tactic.n, tactic.k), "read")
 
     def draft(self, tactic: Tiling) -> Draft:
         if not isinstance(tactic, MappedTiling):
@@ -111,24 +142,24 @@ class MappedProduct(Product):
         return replace(draft, most_registers=tactic.most_registers)
 
     def _write_mapped_tile(self, values: Values, indices: MappedIndices, tactic: MappedTiling, number: Size) -> None:
-        code, (_, m, n) = values.code, self.group.domain
         down, across = self._place(indices, tactic, number)
-        corner, shape = (indices.render(down * tactic.m), indices.render(across * tactic.n)), (tactic.m, tactic.n)
-        total = self._sum(values, tactic, *corner)
-        code.stop_hoisting()
-        row, rows = indices.tile("m", m, down, tactic.m, ROWS)
-        pieces = zip(
-            split(code, total, shape, tactic.piece),
-            indices.column_pieces(n, across, tactic.n, tactic.piece),
-            strict=True,
-        )
-        for place, (piece, (column, columns)) in enumerate(pieces):
-            tiles = rows.tiles | columns.tiles
-            indices.window = Window((row, column), (m, n), corner, shape, tactic.piece, place, tiles)
-            values.position, values.given[self.group.root] = (0, row, column), code.here(piece, tiles)
-            self.store(values, is_last=(place + 1) * tactic.piece == tactic.n)
+        total = self._sum(values.code, tactic, indices.render(down * tactic.m), indices.render(across * tactic.n))
+        self._write_epilogue(values, indices, tactic, total, down, across)
 
-    def _place(self, indices: MappedIndices, tactic: MappedTiling, number: Size) -> tuple[Size, Size]:
+    def _write_epilogue(
+        self, values: Values, indices: MappedIndices, tactic: MappedTiling, total: str, down: Size, across: Size
+    ) -> None:
+        (_, m, n), corner = self.group.domain, (indices.render(down * tactic.m), indices.render(across * tactic.n))
+        values.code.stop_hoisting()
+        row, rows = indices.tile("m", m, down, tactic.m, ROWS)
+        pieces = split(values.code, total, tactic.shape, tactic.piece)
+        for place, (column, columns) in enumerate(indices.column_pieces(n, across, tactic.n, tactic.piece)):
+            tiles = rows.tiles | columns.tiles
+            indices.window = Window((row, column), (m, n), corner, tactic.shape, tactic.piece, place, tiles)
+            values.position, values.given[self.group.root] = (0, row, column), indices.as_piece(pieces[place])
+            self.store(values, is_last=place == len(pieces) - 1)
+
+    def _place(self, indices: Indices, tactic: MappedTiling, number: Size) -> tuple[Size, Size]:
         """A tile's row and column. Tiles go down a band of rows, and then across."""
         _, downs, columns = self._counts(tactic)
         first, within = number // (tactic.band * columns) * tactic.band, number % (tactic.band * columns)
@@ -136,17 +167,12 @@ class MappedProduct(Product):
         down, across = indices.render(first + within % height), indices.render(within // height)
         return indices.variable("down", downs, down), indices.variable("across", columns, across)
 
-    def _sum(self, values: Values, tactic: MappedTiling, row: Value, column: Value) -> str:
+    def _sum(self, code: Code, tactic: MappedTiling, row: Value, column: Value) -> str:
         """Maps read zeros past a matrix's edges, so nothing is masked."""
-        code, operands, total = values.code, self._operands(), values.code.fresh("total")
-        assert operands
-        left = self.group.root.inputs[0]
-        dtype = locate(self.storage, left, indexing.axes(left.shape))[0].dtype
-        a = code.tensor_map(operands[0], dtype, (tactic.m, tactic.k), "read")
-        b = code.tensor_map(operands[1], self.right.dtype, (tactic.n, tactic.k), "read")
+        total, a, b = code.fresh("total"), self.map_left(code, tactic), self.map_right(code, tactic)
         code.line(f"""
-            {total} = tl.zeros({tactic.m, tactic.n}, {type_name(dtypes.computed_as(self.group.root.dtype))})
-            for step in range({sizes.ceil_div(operands[0].columns, tactic.k)}):
+            {total} = tl.zeros({tactic.shape}, {type_name(dtypes.computed_as(self.group.root.dtype))})
+            for step in range({sizes.ceil_div(self.problem().depth, tactic.k)}):
                 k = step * {tactic.k}
                 {total} = maths.dot({a}.load([{row}, k]), {b}.load([{column}, k]).T, {total}, "tf32")
         """)

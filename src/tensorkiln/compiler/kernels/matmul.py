@@ -111,7 +111,7 @@ class Product(Template[Tiling]):
         dealing = Dealing(tactic.piece, tactic.warps) if tactic.piece else None
         columns = indices.tile("n", n, across, tactic.n, COLUMNS, dealing.column if dealing else None)
         tiles = [
-            ProductTile(values.beside(self.group), batch, rows, columns, tactic.shape, tactic.transposed, dealing)
+            ProductTile(values.beside(self.group), batch, rows, columns, tactic.shape, dealing)
             for rows in self._rows(indices, tactic, down, dealing.row if dealing else None)
         ]
         if dealing:

@@ -42,7 +42,6 @@ class Tiling:
     splits: int = 1  # programs that share one tile's depth
     early_loads: bool = False  # load the epilogue's operands before the main loop
     lasting: int = 0  # programs on each multiprocessor, which hold their weights and take one tile after another
-    transposed: bool = False  # Hopper's tensor cores reach their full rate only with 128 columns or more
     piece: int = 0  # columns that the epilogue takes at a time, if not all
 
     @property
@@ -51,7 +50,7 @@ class Tiling:
 
     def __str__(self) -> str:
         extras = f" splits={self.splits}" * (self.splits > 1) + " early" * self.early_loads
-        extras += f" lasting={self.lasting}" * (self.lasting > 0) + " transposed" * self.transposed
+        extras += f" lasting={self.lasting}" * (self.lasting > 0)
         extras += f" piece={self.piece}" * (self.piece > 0)
         return f"{self.m}x{self.n}x{self.k} warps={self.warps} stages={self.stages}{extras}"
 
@@ -89,7 +88,7 @@ def candidates(problem: Problem, options: Options) -> list[Tiling]:
 def dealt(tiling: AnyTiling, problem: Problem, target: Target) -> AnyTiling:
     """With an epilogue that needs no exchange between threads, where its layouts allow that."""
     piece = min(THREADS_ACROSS * 16 // problem.narrowest_store, tiling.n)
-    is_plain = tiling.splits == 1 and not tiling.transposed and tiling.m >= max(64, 16 * tiling.warps)
+    is_plain = tiling.splits == 1 and tiling.m >= max(64, 16 * tiling.warps)
     is_aligned = piece >= max(32, problem.run) and problem.n % (piece // THREADS_ACROSS) == 0
     return (
         replace(tiling, piece=piece)

@@ -99,7 +99,6 @@ class ProductTile:
     rows: Span
     columns: Span
     shape: tuple[int, int]
-    transposed: bool = False  # until `finish`
     dealing: Dealing | None = None  # of `rows` and `columns`
     pieces: Sequence[tuple[Span, Span]] = ()  # their rows and columns in order, if these were dealt
 
@@ -112,8 +111,7 @@ class ProductTile:
         code = self.values.code
         code.next_stage()
         self.total = code.here(code.fresh("total"), self.rows[1].tiles | self.columns[1].tiles)
-        shape = self.shape[::-1] if self.transposed else self.shape
-        code.line(f"{self.total} = tl.zeros({shape}, {type_name(dtypes.computed_as(self.root.dtype))})")
+        code.line(f"{self.total} = tl.zeros({self.shape}, {type_name(dtypes.computed_as(self.root.dtype))})")
         self.values.given[self.root] = self.total
 
     def add(self, a: Value, k: Span, bounds: Sequence[Bound] = ()) -> None:
@@ -126,14 +124,11 @@ class ProductTile:
             bounds,
         )
         precision = "tf32x3" if self.root.op.precision == "fp32" else "tf32"  # type: ignore[attr-defined]
-        operands = f"{b}.T, {a}.T" if self.transposed else f"{a}, {b}"
-        self.values.code.line(f'{self.total} = maths.dot({operands}, {self.total}, "{precision}")')
+        self.values.code.line(f'{self.total} = maths.dot({a}, {b}, {self.total}, "{precision}")')
 
     def finish(self) -> list[Values]:
         """What to write the epilogue with, for each piece."""
         code = self.values.code
-        if self.transposed:
-            code.line(f"{self.total} = {self.total}.T")
         if not self.dealing:
             return [self.values]
         results = []
@@ -153,13 +148,13 @@ class ProductTile:
         first, last = (indices.render((part + n) * (steps // parts)) for n in (0, 1))
         self.start()
         with code.block(f"for step in range({first}, {last}):"):
-            a = self._left_at(code.here("step"), step_depth)
+            a = self.left_at(code.here("step"), step_depth)
             lane, lanes = indices.lanes(step_depth, ROWS)
             k = indices.variable("step", steps, code.here("step")) * step_depth + lane
             self.add(a, (k, lanes), [(k, depth)])
         return self.finish()
 
-    def _left_at(self, step: Value, depth: int) -> Value:
+    def left_at(self, step: Value, depth: int) -> Value:
         code, indices, lefts = self.values.code, self.values.indices, self.root.inputs[:-1]
         lane, lanes = indices.lanes(depth, COLUMNS)
         counts = [sizes.ceil_div(left.shape[2], depth) for left in lefts]

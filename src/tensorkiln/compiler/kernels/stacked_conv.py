@@ -5,28 +5,24 @@ A program takes the same pixels of several neighbouring lines of the result, so 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import Lines
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Value, power_of_two
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Indices, Order, Span
-from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
 from tensorkiln.compiler.kernels.product_tile import ProductTile
+from tensorkiln.compiler.kernels.team_product import TeamProduct
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
-_MOST_FILTERS = 128
-_TIMED = (0, 2, 4, 12)  # by effort
-# By the filters in a tile: (lines, pixels of each, bytes of depth, warps, stages, transposed)
-_STACKS = {
-    32: ((4, 64, 64, 4, 2, False), (2, 128, 64, 4, 2, False), (4, 128, 64, 8, 2, False)),
-    64: ((2, 128, 64, 4, 2, True), (4, 64, 64, 4, 3, False), (2, 128, 64, 4, 2, False)),
-    128: ((2, 128, 64, 8, 3, False),),
-}
+_MOST_FILTERS = 64
+_STEP_BYTES = 64
+_TIMED = (0, 1, 3, 4)  # by effort
+_STACKS = ((4, 2), (4, 3), (2, 2), (3, 2))  # (lines, stages)
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Stack(Tiling):
         return f"{super().__str__()} lines={self.lines}"
 
 
-class StackedConv(Product):
+class StackedConv(TeamProduct):
     @property
     def lines(self) -> Lines:
         assert self.op.lines
@@ -53,11 +49,15 @@ class StackedConv(Product):
         """All that can compute this convolution, whatever its size."""
         problem = self.problem()
         n = min(max(power_of_two(sizes.highest(problem.n)), 16), _MOST_FILTERS)
-        stacks = []
-        for lines, m, depth_bytes, warps, stages, transposed in _STACKS[max(n, 32)] if problem.itemsize <= 2 else ():
-            k = matmul_tactics.step_depth(problem, depth_bytes)
-            if self.lines.height % lines == 0 and problem.depth % (self.lines.taps * k) == 0:
-                stacks.append(Stack(m, n, k, warps, stages, transposed=transposed, lines=lines))
+        k = matmul_tactics.step_depth(problem, _STEP_BYTES)
+        if problem.itemsize > 2 or problem.run > 1 or problem.depth % (self.lines.taps * k) != 0:
+            return []
+        stacks = [
+            Stack(64, n, k, 4, stages, lines=lines) for lines, stages in _STACKS if self.lines.height % lines == 0
+        ]
+        wide = matmul_tactics.step_depth(problem, 2 * _STEP_BYTES)
+        if stacks and problem.depth == self.lines.taps * wide:  # one step, so only a loop over tiles can hide the loads
+            stacks.insert(1, replace(stacks[0], k=wide, stages=3, lasting=2))
         return [matmul_tactics.dealt(stack, problem, self.options.target) for stack in stacks]
 
     def _counts(self, tactic: Tiling) -> tuple[Size, Size, Size]:

@@ -61,6 +61,4 @@ def load_beside_tile(values: Values, region: Region, index: Index, inside: Value
     offset = indices.render(region.address(index))
     if inside or len(offset.tiles) != 1:
         return indices.load(region, index, inside)
-    pointer, mask = code.pointer(region.buffer, region.dtype, "read"), indices.mask(offset.tiles)
-    call = "maths.norms.load_column({0} + {1}" + (", {2})" if mask else ")")
-    return code.let(call, pointer, offset, *filter(None, [mask]), stem="x")
+    return indices.load_column(code.pointer(region.buffer, region.dtype, "read"), offset)

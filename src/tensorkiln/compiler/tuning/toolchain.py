@@ -15,6 +15,8 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language import NVMMASharedLayout
 
 from tensorkiln.compiler.tuning import hazards
 from tensorkiln.plan.program import Kernel, MapFormat, Target
@@ -75,6 +77,15 @@ def _disassemble(cubin: bytes) -> str:
         return subprocess.check_output([tools.cuobjdump.path, "-sass", file.name], text=True, env=environment)
 
 
+def _with_layout(parameter: str) -> str:
+    """Gluon wants to be told how a tensor map's tiles lie in shared memory."""
+    if not parameter.startswith("tensordesc"):
+        return parameter
+    tile = triton.language.str_to_ty(parameter, None).block_type
+    layout = NVMMASharedLayout.get_default_for([int(extent) for extent in tile.shape], tile.element_ty)
+    return f"{parameter.removesuffix('>')},{layout!r}>"
+
+
 def ptx(kernel: Kernel, stages: int, target: Target) -> str:
     return _compile(kernel, stages, target).asm["ptx"]
 
@@ -84,7 +95,12 @@ def _compile(
 ) -> CompiledKernel:
     function = getattr(load_module(kernel.source), kernel.name)
     aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(kernel.parameters) if kind[0] == "*"}
-    source = ASTSource(function, dict(zip(function.arg_names, kernel.parameters, strict=True)), {}, aligned)
+    kind, parameters = (
+        (GluonASTSource, map(_with_layout, kernel.parameters))
+        if function.is_gluon()
+        else (ASTSource, kernel.parameters)
+    )
+    source = kind(function, dict(zip(function.arg_names, parameters, strict=True)), {}, aligned)
     options = {
         "num_warps": kernel.warps,
         "num_stages": stages,

@@ -1,0 +1,202 @@
+"""A product's pipeline in Gluon, for Hopper. `team_twins` has the same names for the interpreter.
+
+A program has a fetcher and two or three teams, of four warps each. The fetcher fills a ring of stages in shared memory,
+each with one step's operands. The teams take tiles in turn: one has the tensor cores while another is in its epilogue.
+
+Loops carry no counters but their own: Triton 3.6 silently fails to carry a variable that starts as a copy of another.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+jit, language, specialize = gluon.jit, gl, gl.warp_specialize
+publish_barriers = hopper.fence_async_shared  # to the copy engine
+# Triton 3.6 has only the longer names.
+_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_load_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+FETCHER = gl.constexpr(-1)
+SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+
+
+class Ring(NamedTuple):
+    lefts: gl.shared_memory_descriptor  # [stages, rows, depth]
+    rights: gl.shared_memory_descriptor  # [stages, columns, depth], or all steps if they are held
+    filled: gl.shared_memory_descriptor  # a barrier for each stage
+    emptied: gl.shared_memory_descriptor  # likewise
+    turns: gl.shared_memory_descriptor  # a barrier for each team
+    held: gl.shared_memory_descriptor  # one barrier
+
+
+@gluon.constexpr_function
+def copy_layout(itemsize, depth):
+    across = depth * itemsize // 16
+    return gl.BlockedLayout([1, 16 // itemsize], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _product_layout(columns, bits, teams):
+    # Three teams start with too few registers for the widest instruction, and Triton 3.6 lacks it for int8.
+    widest = 128 if teams > 2 or bits == 8 else 256
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(columns, widest), 256 // bits])
+
+
+@jit
+def lanes(count: gl.constexpr, axis: gl.constexpr, layout: gl.constexpr):
+    return gl.expand_dims(gl.arange(0, count, gl.SliceLayout(1 - axis, layout)), 1 - axis)
+
+
+@jit
+def as_sums(x):
+    return gl.convert_layout(x, SUMS)
+
+
+@jit
+def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for number in gl.static_range(count):
+        mbarrier.init(barriers.index(number), arrivals)
+    return barriers
+
+
+@jit
+def tiles_for(matrix, count: gl.constexpr):
+    shape: gl.constexpr = matrix.block_type.shape
+    return gl.allocate_shared_memory(matrix.dtype, [count, shape[0], shape[1]], matrix.layout)
+
+
+@jit
+def make_ring(
+    right,
+    rows: gl.constexpr,
+    stages: gl.constexpr,
+    teams: gl.constexpr,
+    held_steps: gl.constexpr,
+    gathers: gl.constexpr,
+):
+    lefts = gl.allocate_shared_memory(right.dtype, [stages, rows, right.block_type.shape[1]], right.layout)
+    rights = tiles_for(right, held_steps if held_steps else stages)
+    filled = _barriers(stages, 129 if gathers else 1)  # `claim`, and each thread in `gather_left`
+    return Ring(lefts, rights, filled, _barriers(stages, 1), _barriers(teams, 1), _barriers(1, 1))
+
+
+@jit
+def make_inlet(matrix, teams: gl.constexpr, pieces: gl.constexpr):
+    """For a matrix that the epilogue reads."""
+    return matrix, tiles_for(matrix, teams * pieces), _barriers(teams, 1)
+
+
+@jit
+def hold(ring, right, column):
+    """Fetch all steps of the right operand, once."""
+    steps: gl.constexpr = ring.rights.shape[0]
+    mbarrier.expect(ring.held.index(0), steps * right.block_type.nbytes)
+    for step in range(steps):
+        _load_tile(right, [column, step * ring.rights.shape[2]], ring.held.index(0), ring.rights.index(step))
+
+
+@jit
+def claim(ring, position, nbytes: gl.constexpr):
+    """The stage for the program's step number `position`, once it is free. Tensor maps will bring it `nbytes`."""
+    stages: gl.constexpr = ring.filled.shape[0]
+    stage = position % stages
+    mbarrier.wait(ring.emptied.index(stage), (position // stages + 1) & 1)
+    if nbytes:
+        mbarrier.expect(ring.filled.index(stage), nbytes)
+    else:
+        mbarrier.arrive(ring.filled.index(stage))
+    return stage
+
+
+@jit
+def fetch_left(ring, stage, matrix, row, k):
+    _load_tile(matrix, [row, k], ring.filled.index(stage), ring.lefts.index(stage))
+
+
+@jit
+def fetch_right(ring, stage, matrix, column, k):
+    _load_tile(matrix, [column, k], ring.filled.index(stage), ring.rights.index(stage))
+
+
+@jit
+def gather_left(ring, stage, pointers, mask):
+    _load_elements(ring.lefts.index(stage), pointers, mask)
+    async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
+
+
+@jit
+def multiply(ring, role: gl.constexpr, lap, steps: gl.constexpr, is_held: gl.constexpr, dtype: gl.constexpr):
+    """The sums of the tile that this team takes after `lap` others."""
+    stages: gl.constexpr = ring.filled.shape[0]
+    teams: gl.constexpr = ring.turns.shape[0]
+    rows: gl.constexpr = ring.lefts.shape[1]
+    columns: gl.constexpr = ring.rights.shape[1]
+    layout: gl.constexpr = _product_layout(columns, ring.lefts.dtype.primitive_bitwidth, teams)
+    total = hopper.warpgroup_mma_init(gl.zeros([rows, columns], dtype, layout))
+    if is_held:
+        mbarrier.wait(ring.held.index(0), 0)
+    # A stage's barrier tells only one filling from the next, so no team may look further ahead.
+    mbarrier.wait(ring.turns.index(role), (lap + (1 if role == 0 else 0)) & 1)
+    first = (lap * teams + role) * steps
+    for step in range(steps):
+        stage = (first + step) % stages
+        mbarrier.wait(ring.filled.index(stage), ((first + step) // stages) & 1)
+        right = ring.rights.index(step if is_held else stage).permute((1, 0))
+        total = hopper.warpgroup_mma(ring.lefts.index(stage), right, total, is_async=True)
+        total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
+        mbarrier.arrive(ring.emptied.index((stage + stages - 1) % stages), pred=step > 0)
+    mbarrier.arrive(ring.turns.index((role + 1) % teams))
+    sums = hopper.warpgroup_mma_wait(0, (total,))
+    mbarrier.arrive(ring.emptied.index((first + steps - 1) % stages))
+    return sums
+
+
+@jit
+def request(inlets, role: gl.constexpr, row, column):
+    """Start fetching this team's tile of each matrix that the epilogue reads."""
+    for number in gl.static_range(len(inlets)):
+        tma.store_wait(0)  # `send_back` may have used the same memory
+        _request(inlets[number][0], inlets[number][1], inlets[number][2], role, row, column)
+
+
+@jit
+def _request(matrix, tiles, barriers, role: gl.constexpr, row, column):
+    pieces: gl.constexpr = tiles.shape[0] // barriers.shape[0]
+    mbarrier.expect(barriers.index(role), pieces * matrix.block_type.nbytes)
+    for place in gl.static_range(pieces):
+        corner = [row, column + place * tiles.shape[2]]
+        _load_tile(matrix, corner, barriers.index(role), tiles.index(role * pieces + place))
+
+
+@jit
+def receive(inlet, role: gl.constexpr, lap, place: gl.constexpr):
+    """A piece of the tile that this team requested after `lap` others."""
+    _, tiles, barriers = inlet
+    if place == 0:
+        mbarrier.wait(barriers.index(role), lap & 1)
+    return tiles.index(role * (tiles.shape[0] // barriers.shape[0]) + place).load(SUMS)
+
+
+@jit
+def send(matrix, tiles, role: gl.constexpr, row, column, value):
+    tma.store_wait(0)  # until the last piece has left shared memory
+    _send(matrix, tiles.index(role), row, column, value)
+
+
+@jit
+def send_back(matrix, inlet, role: gl.constexpr, place: gl.constexpr, row, column, value):
+    """`send`, by way of the memory that a piece was received in."""
+    _, tiles, barriers = inlet
+    _send(matrix, tiles.index(role * (tiles.shape[0] // barriers.shape[0]) + place), row, column, value)
+
+
+@jit
+def _send(matrix, piece, row, column, value):
+    piece.store(value)
+    hopper.fence_async_shared()
+    _store_tile(matrix, [row, column], piece)

@@ -1,0 +1,159 @@
+"""More tactics for products on Hopper: some warps only fetch, while teams of others multiply in turn."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from tensorkiln.compiler.graph import dtypes
+from tensorkiln.compiler.kernels import matmul_tactics
+from tensorkiln.compiler.kernels.code import Draft, type_name
+from tensorkiln.compiler.kernels.indices import ROWS, Indices
+from tensorkiln.compiler.kernels.mapped_product import STEP_BYTES, MappedProduct, MappedTiling
+from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.product_tile import ProductTile
+from tensorkiln.compiler.kernels.team_indices import FetcherIndices, TeamIndices
+from tensorkiln.compiler.kernels.values import Values
+from tensorkiln.plan import sizes
+from tensorkiln.plan.sizes import Size
+
+_ARCH = 90
+_NARROWEST = 64
+_LEAST_STAGES, _MOST_STAGES = 3, 8
+_BARRIER_BYTES = 1024
+_TIMED = (0, 2, 4, 12)  # by effort
+_TILES = ((128, 128, 2), (64, 256, 2), (128, 64, 2), (64, 128, 3))  # (m, n, teams)
+# By (teams, whether the fetcher computes addresses): the registers of each thread at the start, in a team, and fetching
+_REGISTERS = {(2, False): (168, 232, 40), (2, True): (168, 208, 88), (3, False): (128, 160, 32)}
+
+
+@dataclass(frozen=True)
+class Teams(MappedTiling):
+    """It gets as many `stages` as fit."""
+
+    teams: int = 2
+    holds: bool = False  # whether the weights are fetched only once
+
+    def __str__(self) -> str:
+        extras = " held" * self.holds + f" band={self.band}" * (self.band > 1)
+        return f"teams={self.teams} {self.m}x{self.n}x{self.k} piece={self.piece}{extras}"
+
+
+class TeamProduct(MappedProduct):
+    def tactics(self) -> list[Tiling]:
+        options = self.options
+        if options.gpu is None or options.target.arch != _ARCH or not self.is_large:
+            return super().tactics()
+        return [*super().tactics(), *self.team_tactics()[: _TIMED[options.effort]]]
+
+    def team_tactics(self, tiles: tuple[tuple[int, int, int], ...] = _TILES) -> list[Teams]:
+        """All that can compute this product, whatever its size."""
+        problem = self.problem()
+        k = matmul_tactics.step_depth(problem, STEP_BYTES)
+        if not self.right_matrix or problem.run > _NARROWEST or k * problem.itemsize < STEP_BYTES // 2:
+            return []
+        tactics = []
+        for m, n, teams in tiles:
+            if (teams, not self.left_matrix) in _REGISTERS and n < sizes.highest(problem.n) + _NARROWEST:
+                piece = min(max(STEP_BYTES // problem.narrowest_store, _NARROWEST), n)
+                tactic = Teams(m, n, k, 4, 0, piece=piece, teams=teams)
+                tactics += [replace(tactic, holds=True), replace(tactic, band=self.band)]
+
+        def fits(tactic: Teams) -> bool:
+            staged = max(tactic.n * self.residual_bytes, tactic.piece * problem.stored_bytes)
+            return self._stages(tactic, tactic.teams * tactic.m * staged) >= _LEAST_STAGES
+
+        return list(filter(fits, tactics))
+
+    def _steps(self, tactic: Teams) -> int:
+        return sizes.highest(sizes.ceil_div(self.group.root.inputs[-1].shape[1], tactic.k))
+
+    def _stages(self, tactic: Teams, epilogue_bytes: int) -> int:
+        left, right = (rows * tactic.k * self.right.dtype.itemsize for rows in tactic.shape)
+        room = self.options.target.shared_bytes - _BARRIER_BYTES - epilogue_bytes
+        return min(
+            (room - right * self._steps(tactic)) // left if tactic.holds else room // (left + right), _MOST_STAGES
+        )
+
+    def draft(self, tactic: Tiling) -> Draft:
+        if not isinstance(tactic, Teams):
+            return super().draft(tactic)
+        values, (_, downs, across) = self.start(), self._counts(tactic)
+        code, stride = values.code, self.options.target.multiprocessors
+        if tactic.holds:  # so that a program's tiles are all in one column
+            stride = max(stride // sizes.highest(across), 1) * sizes.highest(across)
+        code.prefetch_for_next(self.right)
+        with code.block("if role == teams.FETCHER:"):
+            values.indices = FetcherIndices(code, self.right.dtype.itemsize, tactic.k)
+            self._write_fetcher(values, tactic, stride)
+            code.start_next()
+        with code.block("else:"):
+            values.indices = indices = TeamIndices(code)
+            self._write_team(values, indices, tactic, stride)
+            code.line("maths.wait_for_tile_stores()")
+
+        module = "team_twins as teams" if self.options.target.emulated else "teams"
+        preamble = f"from tensorkiln.compiler.kernels.device import {module}\n\ntl = teams.language\n"
+        header = "@teams.jit\ndef work(role: tl.constexpr, ring, inlets, outlets, {}):"
+        draft = code.finish(self.op.kind, [sizes.minimum(downs * across, stride)], tactic.warps, 1, preamble, header)
+        most_registers = _REGISTERS[tactic.teams, not self.left_matrix][0]
+        return replace(draft, source=draft.source + self._entry(indices, tactic), most_registers=most_registers)
+
+    def _entry(self, indices: TeamIndices, tactic: Teams) -> str:
+        """The kernel proper, which sets up shared memory and gives out the roles."""
+        names, gathers, teams = ", ".join(indices.code.parameter_names()), not self.left_matrix, tactic.teams
+        staged = tactic.n * sum(indices.inlets.values()) + tactic.piece * sum(indices.outlets.values())
+        stages = max(self._stages(tactic, teams * tactic.m * staged), 2)
+        right, held_steps = self.map_right(indices.code, tactic), self._steps(tactic) * tactic.holds
+        inlets = "".join(f"teams.make_inlet({x}, {teams}, {tactic.n // tactic.piece}), " for x in indices.inlets)
+        outlets = "".join(f"teams.tiles_for({x}, {teams}), " for x in indices.outlets)
+        roles = (f"(work, ({role}, ring, inlets, outlets, {names}))" for role in (*range(teams), "teams.FETCHER"))
+        _, registers, fetching = _REGISTERS[teams, gathers]
+        return textwrap.dedent(f"""
+
+            @teams.jit
+            def {self.op.kind}({names}):
+                ring = teams.make_ring({right}, {tactic.m}, {stages}, {teams}, {held_steps}, {gathers})
+                inlets, outlets = ({inlets}), ({outlets})
+                teams.publish_barriers()
+                teams.specialize([{", ".join(roles)}], {[4] * teams}, {[registers] * (teams - 1) + [fetching]})
+        """)
+
+    @contextmanager
+    def _each_tile(self, indices: Indices, tactic: Teams, first: str, step: int) -> Iterator[tuple[Size, Size]]:
+        code, count = indices.code, sizes.product(self._counts(tactic))
+        with code.block(f"for tile in range({first}, {indices.render(count)}, {step}):"):
+            yield self._place(indices, tactic, indices.variable("tile", count, code.here("tile")))
+
+    def _write_fetcher(self, values: Values, tactic: Teams, stride: int) -> None:
+        code, indices = values.code, values.indices
+        right, steps, k = self.map_right(code, tactic), self._steps(tactic), f"step * {tactic.k}"
+        mapped_rows = tactic.m * bool(self.left_matrix) + tactic.n * (not tactic.holds)
+        if tactic.holds:
+            code.line(f"teams.hold(ring, {right}, tl.program_id(0) % {self._counts(tactic)[2]} * {tactic.n})")
+        with (
+            self._each_tile(indices, tactic, "tl.program_id(0)", stride) as (down, across),
+            code.block(f"for step in range({steps}):"),
+        ):
+            nbytes = mapped_rows * tactic.k * self.right.dtype.itemsize
+            code.line(f"stage = teams.claim(ring, tile // {stride} * {steps} + step, {nbytes})")
+            if not tactic.holds:
+                code.line(f"teams.fetch_right(ring, stage, {right}, {indices.render(across * tactic.n)}, {k})")
+            if self.left_matrix:
+                left, row = self.map_left(code, tactic), indices.render(down * tactic.m)
+                code.line(f"teams.fetch_left(ring, stage, {left}, {row}, {k})")
+            else:
+                rows = indices.tile("m", self.group.domain[1], down, tactic.m, ROWS)
+                ProductTile(values, 0, rows, rows, tactic.shape).left_at(code.here("step"), tactic.k)
+
+    def _write_team(self, values: Values, indices: TeamIndices, tactic: Teams, stride: int) -> None:
+        first, sums = f"tl.program_id(0) + role * {stride}", type_name(dtypes.computed_as(self.group.root.dtype))
+        with self._each_tile(indices, tactic, first, tactic.teams * stride) as (down, across):
+            values.code.line(f"""
+                lap = tile // {tactic.teams * stride}
+                teams.request(inlets, role, {indices.render(down * tactic.m)}, {indices.render(across * tactic.n)})
+                total = teams.multiply(ring, role, lap, {self._steps(tactic)}, {tactic.holds}, {sums})
+            """)
+            self._write_epilogue(values, indices, tactic, "total", down, across)
