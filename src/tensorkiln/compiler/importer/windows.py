@@ -31,6 +31,22 @@ class Windows:
         """[..., *space, *taps]"""
         return ops.windows(x, self.space, self.taps, self.strides, self.dilations, self.before, fill)
 
+    def over_edges(self, x: Tensor, fill: float) -> Tensor:
+        """For a maximum. Where it can, it repeats the edge in place of padding, which needs no masks."""
+        pads = zip((*self.before, *self.after), self.taps * 2, strict=True)
+        sees_input = (
+            all(sizes.known_le(pad + 1, taps) for pad, taps in pads) and min(map(sizes.lowest, x.shape[2:])) > 0
+        )
+        if set(self.dilations) != {1} or not sees_input:
+            return self.over(x, fill)
+
+        def index(*at: Size) -> list[Size]:
+            axes = zip(at[2 : x.rank], self.strides, at[x.rank :], self.before, x.shape[2:], strict=True)
+            inside = (sizes.minimum(sizes.maximum(n * step + tap - pad, 0), end - 1) for n, step, tap, pad, end in axes)
+            return [*at[:2], *inside]
+
+        return ops.view(x, (*x.shape[:2], *self.space, *self.taps), index)
+
 
 def per_axis(name: str, values: Ints, count: int, default: int) -> tuple[int, ...]:
     values = tuple(values or [default] * count)

@@ -66,9 +66,9 @@ class Code:
         self._maps: dict[tuple[TensorMap, str], str] = {}
         self._symbols: dict[Size, str] = {}
         self._floor = 0
-        self._is_hopper_or_later = target.arch >= FIRST_OVERLAPPING_ARCH
+        self.is_hopper_or_later = target.arch >= FIRST_OVERLAPPING_ARCH
         self._prefetched: Buffer | None = None
-        if self._is_hopper_or_later:
+        if self.is_hopper_or_later:
             self.line("maths.wait_for_producers()")
 
     def let(self, template: str, *operands: Value, stem: str = "v") -> Value:
@@ -132,12 +132,12 @@ class Code:
 
     def start_next(self) -> None:
         """Let the next kernel start while this one finishes. It still waits before it touches an activation."""
-        if self._is_hopper_or_later:
+        if self.is_hopper_or_later:
             self.line("maths.start_dependents()")
 
     def prefetch_for_next(self, weights: Region, at_start: bool = True) -> None:
         """Take more arguments, to start fetching a later kernel's weights. Until those are known, it gets none."""
-        if self._is_hopper_or_later and weights.buffer.space == "weight":
+        if self.is_hopper_or_later and weights.buffer.space == "weight":
             self._prefetched = weights.buffer
             self._blocks[0 if at_start else -1].lines.append("maths.prefetch(ahead, ahead_bytes, share)")
 

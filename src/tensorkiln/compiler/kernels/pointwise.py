@@ -34,6 +34,7 @@ class Tile:
 
 _LARGE_TILES = (Tile(1024, 4), Tile(512, 4), Tile(2048, 4), Tile(2048, 8))
 _SMALL_TILES = (Tile(256, 4), Tile(128, 4), Tile(512, 4), Tile(256, 1))
+_MOST_WIDE_TAPS = 16  # with more, eight elements a thread spill registers
 _PATCHES = ((2, 4), (2, 7), (1, 7), (2, 5), (2, 2), (1, 5), (1, 4), (1, 3), (1, 2))
 
 
@@ -52,9 +53,18 @@ class Pointwise(Template[Tile]):
             return [Tile(min(power_of_two(sizes.highest(total)), EMULATED_TILE), 4)]
         # Eight elements a thread make 16-byte accesses. Small tensors spread thinner, to reach every multiprocessor.
         share = sizes.typical(total) // target.multiprocessors
-        flat = _LARGE_TILES if share > 512 else _SMALL_TILES
+        flat = _LARGE_TILES if share > 512 and self._taps <= _MOST_WIDE_TAPS else _SMALL_TILES
         special = [*self._patch_tiles(share), *self._transposing_tiles(4096 if share > 4096 else 1024)]
         return [*special, *flat[: 1 if special and self.options.effort < 3 else self.options.effort + 1]]
+
+    @property
+    def _taps(self) -> int:
+        root = self.group.root
+        return (
+            sizes.highest(sizes.product(root.inputs[0].shape[x] for x in root.op.axes))
+            if isinstance(root.op, Reduce)
+            else 1
+        )
 
     def _patch_tiles(self, share: int) -> list[Tile]:
         if not isinstance(self.group.root.op, Reduce) or len(self.group.order) < 3:

@@ -171,6 +171,8 @@ class Values:
         """A small reduction at several indices. They go tap by tap, so that what they share is soon done with."""
         assert isinstance(tensor.op, Reduce)
         (source,), axes, combine = tensor.inputs, tensor.op.axes, FUNCTIONS[tensor.op.function].triton
+        if tensor.op.function == "max" and tensor.dtype == dtypes.INT8 and self.code.is_hopper_or_later:
+            combine = "maths.larger_int8({0}, {1})"
         results: list[Value] = []
         for taps in np.ndindex(*(sizes.highest(source.shape[axis]) for axis in axes)):
             chosen = dict(zip(axes, taps, strict=True))

@@ -24,7 +24,7 @@ from tensorkiln.plan.sizes import Shape
 def _pooled(function: str, x: Tensor, windows: Windows, fill: float) -> Tensor:
     if windows.taps == x.shape[2:] and set(windows.space) == set(windows.dilations) == {1} and not any(windows.before):
         return ops.reduce(function, x, range(2, x.rank))
-    return _over_taps(function, windows.over(x, fill), x.rank)
+    return _over_taps(function, (windows.over_edges if function == "max" else windows.over)(x, fill), x.rank)
 
 
 def _over_taps(function: str, patches: Tensor, rank: int) -> Tensor:

@@ -80,6 +80,26 @@ def nearest_int8(x):
 
 
 @triton.jit
+def larger_int8(x, y):
+    """Four at a time, on sm_90 and later. Of two 16-bit numbers, the larger has the larger upper byte."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 x, y, odd, even;
+        shl.b32 x, $1, 8;
+        shl.b32 y, $2, 8;
+        max.s16x2 odd, $1, $2;
+        max.s16x2 even, x, y;
+        prmt.b32 $0, odd, even, 0x3715;
+        }""",
+        "=r,r,r",
+        [x, y],
+        tl.int8,
+        is_pure=True,
+        pack=4,
+    )
+
+
+@triton.jit
 def dot(a, b, total, precision: tl.constexpr):
     """`precision` matters for FP32 operands: "tf32", or "tf32x3", whose three products keep FP32's accuracy."""
     return tl.dot(a, b, total, input_precision=precision, out_dtype=total.dtype)

@@ -23,6 +23,7 @@ convert_float = hardware.convert_float
 dot = hardware.dot
 fast_exp2 = hardware.fast_exp2
 fast_tanh = hardware.fast_tanh
+larger_int8 = hardware.larger_int8
 nearest_int8 = hardware.nearest_int8
 prefetch = hardware.prefetch
 start_dependents = hardware.start_dependents

@@ -73,6 +73,10 @@ def nearest_int8(x: tl.tensor) -> tl.tensor:
     return _tensor(np.clip(np.rint(np.nan_to_num(_array(x))), -128, 127), tl.int8, x)
 
 
+def larger_int8(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y)
+
+
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: Any) -> tl.tensor:
     left, right = (_array(x).astype(np.float32 if x.dtype.is_floating() else np.float64) for x in (a, b))
     if a.dtype == tl.float32 and precision == "tf32":
