@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tensorkiln.compiler.graph import dtypes, indexing
@@ -64,10 +64,9 @@ class Indices:
         lane, lanes = self.lanes(block, orientation)
         return self._span(stem, extent, number * block, block, self.render(order(lane)) if order else lanes, block)
 
-    def column_pieces(self, extent: Size, number: Size, block: int, piece: int) -> Iterator[Span]:
-        """A tile of columns in parts, of which whole ones may lie past the end."""
-        for start in range(0, block, piece):
-            yield self._span("n", extent, number * block + start, piece, self.lanes(piece, COLUMNS)[1], block)
+    def column_piece(self, extent: Size, number: Size, block: int, place: Size, width: int) -> Span:
+        """One of the equal parts of a tile of columns. All of it may lie past the end."""
+        return self._span("n", extent, number * block + place * width, width, self.lanes(width, COLUMNS)[1], block)
 
     def _span(self, stem: str, extent: Size, start: Size, length: int, lanes: Value, block: int) -> Span:
         value = self.code.let("{0} + {1}", self.render(start), lanes, stem=stem)
@@ -212,7 +211,10 @@ class Indices:
             if stored == dtypes.computed_as(stored) == region.dtype
             else f"maths.cast({value}, {type_name(stored)})"
         )
-        self.code.line(f"tl.{call}({pointer} + {offset}, {text}{f', {mask}' if mask else ''})")
+        self._write(call, f"{pointer} + {offset}, {text}{f', {mask}' if mask else ''}")
+
+    def _write(self, call: str, arguments: str) -> None:
+        self.code.line(f"tl.{call}({arguments})")
 
     def _offset(self, region: Region, index: Sequence[Size]) -> Value:
         address = region.address(tuple(index))

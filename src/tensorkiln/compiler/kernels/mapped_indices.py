@@ -40,7 +40,7 @@ class Window:
     corner: tuple[Value, Value]  # of the tile
     shape: tuple[int, int]  # of the tile
     width: int  # of each piece
-    place: int  # among the pieces
+    place: Size  # among the pieces
     tiles: frozenset[str]
 
 
@@ -65,11 +65,8 @@ class MappedIndices(Indices):
             name, tile = code.tensor_map(matrix, dtype, window.shape, "read"), code.fresh("x")
             code.line("{} = {}.load([{}, {}])".format(tile, name, *window.corner))
             self._loaded[matrix] = split(code, tile, window.shape, window.width)
+        assert isinstance(window.place, int)
         return code.here(self._loaded[matrix][window.place], window.tiles)
-
-    def as_piece(self, name: str) -> Value:
-        """A part that `split` gave."""
-        return self.code.here(name, self.window.tiles)
 
     def store(
         self, region: Region, index: Sequence[Size], value: Value, condition: Value | None = None, call: str = "store"
@@ -78,7 +75,7 @@ class MappedIndices(Indices):
         if is_whole and (matrix := self._matrix(region, index)):
             window = self.window
             name = self.code.tensor_map(matrix, region.dtype, (window.shape[0], window.width), region.access)
-            corner = f"{window.corner[0]}, {window.corner[1]} + {window.place * window.width}"
+            corner = f"{window.corner[0]}, {window.corner[1]} + {self.render(window.place * window.width)}"
             self._store_piece(name, region.dtype, corner, f"maths.cast({value}, {type_name(region.dtype)})")
             self.has_stored = True
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -152,12 +153,15 @@ class MappedProduct(Product):
         (_, m, n), corner = self.group.domain, (indices.render(down * tactic.m), indices.render(across * tactic.n))
         values.code.stop_hoisting()
         row, rows = indices.tile("m", m, down, tactic.m, ROWS)
-        pieces = split(values.code, total, tactic.shape, tactic.piece)
-        for place, (column, columns) in enumerate(indices.column_pieces(n, across, tactic.n, tactic.piece)):
+        for place, piece in self._each_piece(indices, tactic, split(values.code, total, tactic.shape, tactic.piece)):
+            column, columns = indices.column_piece(n, across, tactic.n, place, tactic.piece)
             tiles = rows.tiles | columns.tiles
             indices.window = Window((row, column), (m, n), corner, tactic.shape, tactic.piece, place, tiles)
-            values.position, values.given[self.group.root] = (0, row, column), indices.as_piece(pieces[place])
-            self.store(values, is_last=place == len(pieces) - 1)
+            values.position, values.given[self.group.root] = (0, row, column), values.code.here(piece, tiles)
+            self.store(values, is_last=not isinstance(place, int) or (place + 1) * tactic.piece == tactic.n)
+
+    def _each_piece(self, indices: Indices, tactic: MappedTiling, pieces: list[str]) -> Iterator[tuple[Size, str]]:
+        return enumerate(pieces)
 
     def _place(self, indices: Indices, tactic: MappedTiling, number: Size) -> tuple[Size, Size]:
         """A tile's row and column. Tiles go down a band of rows, and then across."""

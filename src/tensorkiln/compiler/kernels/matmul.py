@@ -115,7 +115,9 @@ class Product(Template[Tiling]):
             for rows in self._rows(indices, tactic, down, dealing.row if dealing else None)
         ]
         if dealing:
-            pieces = list(indices.column_pieces(n, across, tactic.n, tactic.piece))
+            pieces = [
+                indices.column_piece(n, across, tactic.n, x, tactic.piece) for x in range(tactic.n // tactic.piece)
+            ]
             for tile, rows in zip(tiles, self._rows(indices, tactic, down), strict=True):
                 tile.pieces = [(rows, piece) for piece in pieces]
         return tiles

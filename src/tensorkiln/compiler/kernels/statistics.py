@@ -48,7 +48,7 @@ def row_statistic(values: Values, tensor: Tensor, op: RowStatistic) -> Value:
         runs = (start + lane for start in range(0, count, width))
         chunks.append([values.at(moments, (*row, run), indexing.undecided([(run, count)])) for run in runs])
     arguments = [*(f"({', '.join(map(str, each))},)" for each in chunks), count]
-    arguments += [] if op.function == "row_mean" else [op.run, op.epsilon]
+    arguments += [] if op.function == "row_mean" else [lanes, op.run, op.epsilon]
     call, name = f"maths.norms.{op.function}({', '.join(map(str, arguments))})", code.fresh("row")
     tiles = chunks[0][0].tiles - lanes.tiles
     code.line(f"{name} = {call}" if tiles else f"{name} = tl.sum({call})")  # a lone row has a scalar

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import numpy as np
 
 from tensorkiln.compiler.kernels.code import Code, Value
 from tensorkiln.compiler.kernels.indices import COLUMNS, Indices
 from tensorkiln.compiler.kernels.mapped_indices import MappedIndices
-from tensorkiln.compiler.storage import Region
 from tensorkiln.plan.program import TensorMap
 from tensorkiln.plan.sizes import Size
 
@@ -35,29 +31,22 @@ class TeamIndices(MappedIndices):
         super().__init__(code)
         self.inlets: dict[Value, int] = {}  # the maps that are read, with the bytes of an element
         self.outlets: dict[Value, int] = {}
-        self._received: dict[str, tuple[np.dtype, int]] = {}  # inlets that have room for a piece of this type and place
+        self._received: dict[str, tuple[np.dtype, Size]] = {}  # inlets with room for a piece of this type and place
 
     def _lane_text(self, block: int, orientation: str) -> str:
         return f"teams.lanes({block}, {int(orientation == COLUMNS)}, teams.SUMS)"
 
-    def as_piece(self, name: str) -> Value:
-        return self.code.let("teams.as_sums({0})", super().as_piece(name))
-
     def load_column(self, pointer: Value, offset: Value) -> Value:
         return self.load_at(pointer, offset, None)
 
-    def store(
-        self, region: Region, index: Sequence[Size], value: Value, condition: Value | None = None, call: str = "store"
-    ) -> None:
-        if value.tiles:  # a sum across the tile has a layout of its own
-            value = replace(self.code.let("teams.as_sums({0})", value), tiles=value.tiles)
-        super().store(region, index, value, condition, call)
+    def _write(self, call: str, arguments: str) -> None:
+        self.code.line(f"teams.{call}({arguments})")
 
     def _load_piece(self, matrix: TensorMap, dtype: np.dtype) -> Value:
         window, piece = self.window, self.code.fresh("x")
         name = self.code.tensor_map(matrix, dtype, (window.shape[0], window.width), "read")
         inlet = f"inlets[{_place(name, dtype, self.inlets)}]"
-        self.code.line(f"{piece} = teams.receive({inlet}, role, lap, {window.place})")
+        self.code.line(f"{piece} = teams.receive({inlet}, role, lap, {self.render(window.place)})")
         self._received[inlet] = dtype, window.place
         return self.code.here(piece, window.tiles)
 
@@ -65,7 +54,8 @@ class TeamIndices(MappedIndices):
         for inlet, room in self._received.items():
             if room == (dtype, self.window.place):
                 del self._received[inlet]
-                return self.code.line(f"teams.send_back({name}, {inlet}, role, {room[1]}, {corner}, {value})")
+                place = self.render(self.window.place)
+                return self.code.line(f"teams.send_back({name}, {inlet}, role, {place}, {corner}, {value})")
         self.code.line(f"teams.send({name}, outlets[{_place(name, dtype, self.outlets)}], role, {corner}, {value})")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,9 +36,10 @@ class Teams(MappedTiling):
 
     teams: int = 2
     holds: bool = False  # whether the weights are fetched only once
+    loops: bool = False  # over the epilogue's pieces. Each team has a copy of its code, and all must fit the cache.
 
     def __str__(self) -> str:
-        extras = " held" * self.holds + f" band={self.band}" * (self.band > 1)
+        extras = " held" * self.holds + " looped" * self.loops + f" band={self.band}" * (self.band > 1)
         return f"teams={self.teams} {self.m}x{self.n}x{self.k} piece={self.piece}{extras}"
 
 
@@ -157,3 +159,16 @@ class TeamProduct(MappedProduct):
                 total = teams.multiply(ring, role, lap, {self._steps(tactic)}, {tactic.holds}, {sums})
             """)
             self._write_epilogue(values, indices, tactic, "total", down, across)
+
+    def _each_piece(self, indices: Indices, tactic: MappedTiling, pieces: list[str]) -> Iterator[tuple[Size, str]]:
+        code = indices.code
+        for piece in pieces if isinstance(tactic, Teams) else ():
+            code.line(f"{piece} = teams.as_sums({piece})")
+        if not isinstance(tactic, Teams) or not tactic.loops:
+            yield from enumerate(pieces)
+            return
+        with code.block(f"for place in range({len(pieces)}):"):
+            code.stop_hoisting()
+            yield indices.variable("place", len(pieces), code.here("place")), pieces[0]
+            for piece, following in itertools.pairwise(pieces):  # registers can't be indexed
+                code.line(f"{piece} = {following}")

@@ -33,20 +33,20 @@ def row_mean(means, count: tl.constexpr):
 
 
 @triton.jit
-def inverse_root_mean_square(squares, count: tl.constexpr, run: tl.constexpr, epsilon: tl.constexpr):
+def inverse_root_mean_square(squares, count: tl.constexpr, lanes, run: tl.constexpr, epsilon: tl.constexpr):
     return tl.rsqrt(tl.abs(row_mean(squares, count * run)) + epsilon)  # tactics are timed on data of either sign
 
 
 @triton.jit
-def inverse_deviation(deviations, means, count: tl.constexpr, run: tl.constexpr, epsilon: tl.constexpr):
+def inverse_deviation(deviations, means, count: tl.constexpr, lanes, run: tl.constexpr, epsilon: tl.constexpr):
     """By Chan's formula, which subtracts no large sums. It is 0 for a constant row, which has only errors to scale."""
     width: tl.constexpr = means[0].shape[1]
     mean = row_mean(means, count)
-    total = tl.zeros_like(means[0])
+    total = means[0] * 0
     for chunk in tl.static_range(len(means)):
         apart = means[chunk] - mean
         if (chunk + 1) * width > count:
-            apart = tl.where(tl.arange(0, width)[None, :] + chunk * width < count, apart, 0.0)
+            apart = tl.where(lanes + chunk * width < count, apart, 0.0)
         total += apart * apart * run + deviations[chunk]
     variance = tl.abs(row_mean((total,), count * run))
     # One 16-bit value that differs from the rest gives more than this, and the rounding of `mean` less.

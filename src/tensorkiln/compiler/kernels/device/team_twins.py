@@ -34,6 +34,10 @@ def as_sums(x):
     return x
 
 
+def store(pointers, value, mask=None):
+    tl.store(pointers, value, mask)
+
+
 def tiles_for(matrix, count):
     return None
 

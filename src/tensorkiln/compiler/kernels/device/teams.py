@@ -22,6 +22,7 @@ _load_elements = getattr(async_copy, "async_load", None) or async_copy.async_cop
 
 FETCHER = gl.constexpr(-1)
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_FEW_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
 
 
 class Ring(NamedTuple):
@@ -54,6 +55,19 @@ def lanes(count: gl.constexpr, axis: gl.constexpr, layout: gl.constexpr):
 @jit
 def as_sums(x):
     return gl.convert_layout(x, SUMS)
+
+
+@jit
+def store(pointers, value, mask=None):
+    """A sum across a tile has a layout of its own. In the tile's, it would be stored once for each column."""
+    if len(pointers.shape) == 2:
+        layout: gl.constexpr = SUMS if pointers.shape[1] > 8 else _FEW_SUMS
+        pointers = gl.convert_layout(pointers, layout)
+        if len(value.shape) == 2:
+            value = gl.convert_layout(value, layout)
+        if mask is not None and len(mask.shape) == 2:
+            mask = gl.convert_layout(mask, layout)
+    gl.store(pointers, value, mask)
 
 
 @jit
@@ -174,11 +188,10 @@ def _request(matrix, tiles, barriers, role: gl.constexpr, row, column):
 
 
 @jit
-def receive(inlet, role: gl.constexpr, lap, place: gl.constexpr):
+def receive(inlet, role: gl.constexpr, lap, place):
     """A piece of the tile that this team requested after `lap` others."""
     _, tiles, barriers = inlet
-    if place == 0:
-        mbarrier.wait(barriers.index(role), lap & 1)
+    mbarrier.wait(barriers.index(role), lap & 1)
     return tiles.index(role * (tiles.shape[0] // barriers.shape[0]) + place).load(SUMS)
 
 
@@ -189,7 +202,7 @@ def send(matrix, tiles, role: gl.constexpr, row, column, value):
 
 
 @jit
-def send_back(matrix, inlet, role: gl.constexpr, place: gl.constexpr, row, column, value):
+def send_back(matrix, inlet, role: gl.constexpr, place, row, column, value):
     """`send`, by way of the memory that a piece was received in."""
     _, tiles, barriers = inlet
     _send(matrix, tiles.index(role * (tiles.shape[0] // barriers.shape[0]) + place), row, column, value)
