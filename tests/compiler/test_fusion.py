@@ -1,9 +1,14 @@
 """What fuses and what must not, by kernel counts and by values."""
 
+import random
+
 import numpy as np
+import pytest
 
 import tensorkiln as tk
-from tests.compiler.tools import check
+from tensorkiln.compiler import pipeline
+from tensorkiln.compiler.kernels import template
+from tests.compiler.tools import check, conv_model, use_gpu_tactics
 from tests.support import make_model, random_array
 
 X = {"x": random_array(2, 16, 6, 6)}
@@ -78,3 +83,24 @@ def test_the_arena_reuses_memory():
 def test_a_long_chain_is_cut_into_kernels(device):
     layers = " ".join(f"c{n + 1} = {'Sin' if n % 2 else 'Neg'}(c{n or ''})" for n in range(400))
     assert 3 <= len(check(after_conv(layers, "c400"), X, device)) <= 40
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_large_kernels_go_both_ways(seed, device, monkeypatch):
+    monkeypatch.setattr(template, "_SWEPT_SHARE", 1 << 40)
+    use_gpu_tactics(monkeypatch, random.Random(seed))
+    tail = "r = Relu(c) p = MaxPool<kernel_shape=[2,2]>(r) s = Softmax<axis=1>(p) y = Conv(s, w)"
+    model, inputs = (
+        conv_model(("n", 32, 12, 11), 32, (3, 3), tail),
+        [{"x": random_array(n, 32, 12, 11)} for n in (1, 5)],
+    )
+    directions, find = [], pipeline.with_directions
+
+    def recorded(drafts):
+        for draft, directed in zip(drafts.values(), (result := find(drafts)).values(), strict=True):
+            directions.append(directed.arguments[draft.arguments.index(template.BACKWARDS)])
+        return result
+
+    monkeypatch.setattr(pipeline, "with_directions", recorded)
+    check(model, inputs, device, "fp16", shapes={"n": tk.Range(1, 2, 5)})
+    assert directions[:4] == [0, 1, 0, 1]

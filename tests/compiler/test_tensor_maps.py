@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 import tensorkiln as tk
 from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.tuning.tuner import Tuner
+from tensorkiln.plan.targets import arch_target
 from tensorkiln.runtime.devices import gpu_target
 from tests.compiler.test_eight_bits import FLOAT8, qdq, quantized_model, weights
 from tests.compiler.tools import check, generated_ptx, use_mapped_tactic
@@ -89,13 +90,14 @@ def test_only_timed_builds_of_large_products_try_them(monkeypatch):
         tk.build(block(rows, 768), arch="sm_90", precision="fp16")
     large, small = (template for template in templates if isinstance(template, MappedProduct))
 
-    def count(template, **options):
-        tactics = replace(template, options=replace(template.options, **options)).tactics()
-        return sum(str(tactic).startswith("tma") for tactic in tactics)
+    def kinds(template, arch, **options):
+        options = replace(template.options, target=arch_target(arch), **options)
+        names = map(str, replace(template, options=options).tactics())
+        return {kind for name in names for kind in ("tma", "teams") if name.startswith(kind)}
 
-    assert 0 < count(large, gpu=0) <= 5
-    assert count(large) == count(large, gpu=0, effort=0) == count(small, gpu=0) == 0
-    assert count(large, gpu=0, target=replace(large.options.target, arch=89)) == 0
+    assert [kinds(large, arch, gpu=0) for arch in ("sm_89", "sm_90", "sm_100")] == [set(), {"teams"}, {"tma"}]
+    for arch in ("sm_90", "sm_100"):
+        assert kinds(large, arch) == kinds(large, arch, gpu=0, effort=0) == kinds(small, arch, gpu=0) == set()
 
 
 @pytest.mark.parametrize("number", [0, 2])
@@ -115,6 +117,6 @@ def test_the_tuner_times_them_and_they_agree(tmp_path, caplog):
     timings = tmp_path / "timings.json"
     model, inputs = block(12601, 768), {"x": random_array(12601, 768)}
     check(model, inputs, "cuda", "fp16", effort=2, timing_cache=timings, cache_dir=None)
-    times = re.findall(r'"tma [^"]*": ([\w.]+)', timings.read_text())
+    times = re.findall(r'"(?:tma|teams)[^"]*": ([\w.]+)', timings.read_text())
     assert times and any(time != "null" for time in times)
     assert not [record.message for record in caplog.records if record.levelname == "WARNING"]

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from tensorkiln.compiler import precision
 from tensorkiln.compiler.arena import place_buffers
+from tensorkiln.compiler.directions import with_directions
 from tensorkiln.compiler.graph import dtypes, indexing
 from tensorkiln.compiler.graph.primitives import Attention, MatMul
 from tensorkiln.compiler.graph.tensor import Graph, ancestors, origins_of
@@ -48,7 +49,7 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
 
     kernels: dict[Kernel, int] = {}
     for number, program in enumerate(programs):
-        drafts = with_prefetches({x: choices[x].draft for x in _templates(program)}, options.target)
+        drafts = with_prefetches(with_directions({x: choices[x].draft for x in _templates(program)}), options.target)
         launches = {x: _launch(x, replace(choices[x], draft=draft), kernels) for x, draft in drafts.items()}
         steps, arena_bytes, counter_bytes = place_buffers(map_steps(program.steps, lambda x: launches.get(x, x)))  # noqa: B023
         programs[number] = replace(program, steps=steps, arena_bytes=arena_bytes, counter_bytes=counter_bytes)

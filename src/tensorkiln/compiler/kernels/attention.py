@@ -77,12 +77,17 @@ class FlashAttention(Template[Blocks]):
         return shared <= self.options.target.shared_bytes and registers <= 168
 
     def draft(self, tactic: Blocks) -> Draft:
-        values = self.start()
-        tile = _Tile(self.group.root, self.op, values, tactic)
-        values.given[self.group.root] = tile.attend()
+        values, (*heads, queries, _) = self.start(), self.group.domain
+        # Neighbouring programs share their keys and values, which so come from memory once.
+        count, downs = sizes.product(heads), sizes.ceil_div(queries, tactic.queries)
+        head, down = indexing.unflatten(values.indices.program(count * downs), (count, downs))
+        batch = indexing.unflatten(self.swept(values.indices, head, count), tuple(heads))
+        # Under a causal mask the last queries have the most to do, so they start first.
+        down = down if self.op.horizon is None else downs - 1 - down
+        values.given[self.group.root] = _Tile(self.group.root, self.op, values, tactic, batch, down).attend()
         values.code.stop_hoisting()
         values.store(self.group.stores)
-        return values.code.finish("attention", [tile.count], tactic.warps, tactic.stages, _PREAMBLE)
+        return values.code.finish("attention", [count * downs], tactic.warps, tactic.stages, _PREAMBLE)
 
 
 @dataclass
@@ -93,17 +98,13 @@ class _Tile:
     op: Attention
     values: Values
     blocks: Blocks
+    batch: Index
+    down: Size
 
     def __post_init__(self) -> None:
         indices = self.values.indices
         self.q, self.k, self.v, *self.score_operands = self.node.inputs
-        *batch, queries, width = self.node.shape
-        # Neighbouring programs share their keys and values, which so come from memory once.
-        counts = (*batch, sizes.ceil_div(queries, self.blocks.queries))
-        self.count = sizes.product(counts)
-        *self.batch, down = indexing.unflatten(indices.program(self.count), counts)
-        # Under a causal mask the last queries have the most to do, so they start first.
-        self.down = down if self.op.horizon is None else counts[-1] - 1 - down
+        queries, width = self.node.shape[-2:]
         self.query, self.queries = indices.tile("query", queries, self.down, self.blocks.queries, ROWS)
         self.column, self.columns = indices.tile("column", width, 0, _block(width), COLUMNS)
         self.values.position = (*self.batch, self.query, self.column)

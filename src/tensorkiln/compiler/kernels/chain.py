@@ -94,7 +94,7 @@ class Chain(Template[Chunks]):
         values = self.start()
         code, indices, (_, m, n) = values.code, values.indices, self.group.domain
         programs, chunks = sizes.ceil_div(m, tactic.rows), sizes.ceil_div(n, tactic.chunk)
-        rows = indices.tile("m", m, indices.program(programs), tactic.rows, ROWS)
+        rows = indices.tile("m", m, self.program(indices, programs), tactic.rows, ROWS)
         code.prefetch_for_next(self.middle.right)
         held = self._held_operands(values, rows, tactic)
         code.stop_hoisting()

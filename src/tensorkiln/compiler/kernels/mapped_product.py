@@ -169,7 +169,9 @@ class MappedProduct(Product):
         first, within = number // (tactic.band * columns) * tactic.band, number % (tactic.band * columns)
         height = sizes.maximum(sizes.minimum(downs - first, tactic.band), 1) if tactic.band > 1 else 1
         down, across = indices.render(first + within % height), indices.render(within // height)
-        return indices.variable("down", downs, down), indices.variable("across", columns, across)
+        return self.swept(indices, indices.variable("down", downs, down), downs), indices.variable(
+            "across", columns, across
+        )
 
     def _sum(self, code: Code, tactic: MappedTiling, row: Value, column: Value) -> str:
         """Maps read zeros past a matrix's edges, so nothing is masked."""

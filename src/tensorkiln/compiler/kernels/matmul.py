@@ -70,12 +70,11 @@ class Product(Template[Tiling]):
             number = indices.program(programs)
             start, end = indices.render(number // across), indices.render(downs)
             with code.block(f"for down in tl.range({start}, {end}, {teams}, num_stages={tactic.stages}):"):
-                self._write_tile(
-                    values, tactic, indices.variable("down", downs, code.here("down")) * across + number % across
-                )
+                down = self.swept(indices, indices.variable("down", downs, code.here("down")), downs)
+                self._write_tile(values, tactic, down * across + number % across)
         else:
             programs = sizes.product(counts)
-            self._write_tile(values, tactic, indices.program(programs))
+            self._write_tile(values, tactic, self.program(indices, programs))
         return code.finish(self.op.kind, [programs, tactic.splits], tactic.warps, tactic.stages)
 
     def _counts(self, tactic: Tiling) -> tuple[Size, Size, Size]:

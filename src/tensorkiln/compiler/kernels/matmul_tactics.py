@@ -89,6 +89,8 @@ def dealt(tiling: AnyTiling, problem: Problem, target: Target) -> AnyTiling:
     """With an epilogue that needs no exchange between threads, where its layouts allow that."""
     piece = min(THREADS_ACROSS * 16 // problem.narrowest_store, tiling.n)
     is_plain = tiling.splits == 1 and tiling.m >= max(64, 16 * tiling.warps)
+    # Large 8-bit products are faster when they store whole lines of L2.
+    is_plain &= problem.itemsize > 1 or tiling.n <= piece or tiling.early_loads
     is_aligned = piece >= max(32, problem.run) and problem.n % (piece // THREADS_ACROSS) == 0
     return (
         replace(tiling, piece=piece)

@@ -108,7 +108,7 @@ class Pointwise(Template[Tile]):
         extents = tuple(self.group.domain[axis] // steps.get(axis, 1) for axis in outer)
         across = sizes.ceil_div(self.extent(inner), tile.columns)
         programs = sizes.ceil_div(sizes.product(extents), tile.rows) * across
-        program = indices.program(programs)
+        program = self.program(indices, programs)
         row, _ = indices.tile("row", sizes.product(extents), program // across, tile.rows, ROWS if inner else FLAT)
         column = indices.tile("column", self.extent(inner), program % across, tile.columns, COLUMNS)[0] if inner else 0
         corner = list(self.position((inner, column)))

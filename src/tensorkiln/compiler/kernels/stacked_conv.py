@@ -5,7 +5,7 @@ A program takes the same pixels of several neighbouring lines of the result, so 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import Lines
@@ -55,9 +55,6 @@ class StackedConv(TeamProduct):
         stacks = [
             Stack(64, n, k, 4, stages, lines=lines) for lines, stages in _STACKS if self.lines.height % lines == 0
         ]
-        wide = matmul_tactics.step_depth(problem, 2 * _STEP_BYTES)
-        if stacks and problem.depth == self.lines.taps * wide:  # one step, so only a loop over tiles can hide the loads
-            stacks.insert(1, replace(stacks[0], k=wide, stages=3, lasting=2))
         return [matmul_tactics.dealt(stack, problem, self.options.target) for stack in stacks]
 
     def _counts(self, tactic: Tiling) -> tuple[Size, Size, Size]:

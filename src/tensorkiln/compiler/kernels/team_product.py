@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import math
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tensorkiln.compiler.graph import dtypes
+from tensorkiln.compiler.graph.functions import FUNCTIONS
+from tensorkiln.compiler.graph.primitives import Elementwise
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft, type_name
 from tensorkiln.compiler.kernels.indices import ROWS, Indices
 from tensorkiln.compiler.kernels.mapped_product import STEP_BYTES, MappedProduct, MappedTiling
+from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
 from tensorkiln.compiler.kernels.product_tile import ProductTile
 from tensorkiln.compiler.kernels.team_indices import FetcherIndices, TeamIndices
@@ -21,11 +25,13 @@ from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
 _ARCH = 90
+_LEAST_PRODUCTS = 1 << 30  # multiplications; in less, teams don't make up for their slower start
 _NARROWEST = 64
 _LEAST_STAGES, _MOST_STAGES = 3, 8
+_LONGEST_UNROLLED = 4  # operations for each element
 _BARRIER_BYTES = 1024
 _TIMED = (0, 2, 4, 12)  # by effort
-_TILES = ((128, 128, 2), (64, 256, 2), (128, 64, 2), (64, 128, 3))  # (m, n, teams)
+_TILES = ((128, 128, 2), (64, 256, 2), (128, 64, 2), (64, 128, 2), (256, 64, 2))  # (m, n, teams)
 # By (teams, whether the fetcher computes addresses): the registers of each thread at the start, in a team, and fetching
 _REGISTERS = {(2, False): (168, 232, 40), (2, True): (168, 208, 88), (3, False): (128, 160, 32)}
 
@@ -45,10 +51,20 @@ class Teams(MappedTiling):
 
 class TeamProduct(MappedProduct):
     def tactics(self) -> list[Tiling]:
-        options = self.options
-        if options.gpu is None or options.target.arch != _ARCH or not self.is_large:
+        options, problem = self.options, self.problem()
+        if options.gpu is None or options.target.arch != _ARCH:
             return super().tactics()
-        return [*super().tactics(), *self.team_tactics()[: _TIMED[options.effort]]]
+        plain = Product.tactics(self)
+        is_large = sizes.typical(problem.m * problem.n * problem.depth) >= _LEAST_PRODUCTS
+        teams = sorted(self.team_tactics(), key=self._cycles)[: _TIMED[options.effort]] if is_large else []
+        if not teams or options.effort > 2:
+            return [*plain, *teams]
+        # Teams win most of these, so few others are worth their time to compile.
+        rivals = (
+            [x for x in plain if not x.lasting][: options.effort],
+            [x for x in plain if x.lasting][: options.effort],
+        )
+        return [*itertools.chain(*rivals), *teams]
 
     def team_tactics(self, tiles: tuple[tuple[int, int, int], ...] = _TILES) -> list[Teams]:
         """All that can compute this product, whatever its size."""
@@ -56,11 +72,12 @@ class TeamProduct(MappedProduct):
         k = matmul_tactics.step_depth(problem, STEP_BYTES)
         if not self.right_matrix or problem.run > _NARROWEST or k * problem.itemsize < STEP_BYTES // 2:
             return []
+        functions = (FUNCTIONS[x.op.function] for x in self.group.live if isinstance(x.op, Elementwise))
+        is_long = sum(function.cost for function in functions) + 3 * (problem.run > 1) > _LONGEST_UNROLLED
         tactics = []
         for m, n, teams in tiles:
             if (teams, not self.left_matrix) in _REGISTERS and n < sizes.highest(problem.n) + _NARROWEST:
-                piece = min(max(STEP_BYTES // problem.narrowest_store, _NARROWEST), n)
-                tactic = Teams(m, n, k, 4, 0, piece=piece, teams=teams)
+                tactic = Teams(m, n, k, 4, 0, piece=_NARROWEST, teams=teams, loops=is_long and n > _NARROWEST)
                 tactics += [replace(tactic, holds=True), replace(tactic, band=self.band)]
 
         def fits(tactic: Teams) -> bool:
@@ -68,6 +85,19 @@ class TeamProduct(MappedProduct):
             return self._stages(tactic, tactic.teams * tactic.m * staged) >= _LEAST_STAGES
 
         return list(filter(fits, tactics))
+
+    def _cycles(self, tactic: Teams) -> float:
+        """Roughly, and only to rank them."""
+        _, downs, across = map(sizes.typical, self._counts(tactic))
+        turns, steps = math.ceil(downs * across / self._stride(tactic)), self._steps(tactic)
+        # A gathered row costs more than a mapped one.
+        fetched = tactic.m * (1 if self.left_matrix else 2) + tactic.n * (1 / turns if tactic.holds else 1)
+        return turns * (steps * (tactic.m * tactic.n / 64 + fetched) + 150) + tactic.m * tactic.n / 32
+
+    def _stride(self, tactic: Teams) -> int:
+        """How many programs there are. Where they hold weights, the tiles of each must all be in one column."""
+        across = sizes.highest(self._counts(tactic)[2]) if tactic.holds else 1
+        return max(self.options.target.multiprocessors // across, 1) * across
 
     def _steps(self, tactic: Teams) -> int:
         return sizes.highest(sizes.ceil_div(self.group.root.inputs[-1].shape[1], tactic.k))
@@ -83,9 +113,7 @@ class TeamProduct(MappedProduct):
         if not isinstance(tactic, Teams):
             return super().draft(tactic)
         values, (_, downs, across) = self.start(), self._counts(tactic)
-        code, stride = values.code, self.options.target.multiprocessors
-        if tactic.holds:  # so that a program's tiles are all in one column
-            stride = max(stride // sizes.highest(across), 1) * sizes.highest(across)
+        code, stride = values.code, self._stride(tactic)
         code.prefetch_for_next(self.right)
         with code.block("if role == teams.FETCHER:"):
             values.indices = FetcherIndices(code, self.right.dtype.itemsize, tactic.k)

@@ -11,6 +11,7 @@ from tensorkiln.compiler.fusion import Group
 from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import Index
 from tensorkiln.compiler.kernels.code import Draft
+from tensorkiln.compiler.kernels.indices import Indices
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.storage import Storage
@@ -19,6 +20,9 @@ from tensorkiln.plan.sizes import Size
 
 # The interpreter's time goes by statements, not by elements, so it gets the largest tiles that Triton allows.
 EMULATED_TILE = 1 << 18
+# An argument, so that both directions are one kernel to compile and time. `directions` sets it.
+BACKWARDS = sizes.symbol("goes backwards", 0, 0, 1)
+_SWEPT_SHARE = 32  # a kernel with fewer elements than L2's bytes over this evicts little
 
 Tactic = TypeVar("Tactic")
 
@@ -47,6 +51,17 @@ class Template(ABC, Generic[Tactic]):
 
     def start(self) -> Values:
         return Values(self.group, self.storage, self.options.target)
+
+    def swept(self, indices: Indices, number: Size, count: Size) -> Size:
+        """`number`, or as far from the end of range(count) if the kernel is large and goes backwards."""
+        elements = max(sizes.typical(sizes.product(part.group.domain)) for part in self.parts)
+        if elements * _SWEPT_SHARE < self.options.target.l2_bytes:
+            return number
+        ways = map(indices.render, (BACKWARDS, count - 1 - number, number))
+        return indices.variable("swept", count, indices.code.let("tl.where({0} != 0, {1}, {2})", *ways))
+
+    def program(self, indices: Indices, count: Size) -> Size:
+        return self.swept(indices, indices.program(count), count)
 
     def extent(self, axes: Sequence[int]) -> Size:
         return sizes.product(self.group.domain[axis] for axis in axes)

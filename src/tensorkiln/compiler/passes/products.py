@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from tensorkiln.compiler import precision, ranges
 from tensorkiln.compiler.graph import dtypes, indexing, ops
-from tensorkiln.compiler.graph.primitives import Arrange, Conv, Custom, Input, Lines, MatMul
+from tensorkiln.compiler.graph.primitives import Arrange, Conv, Custom, Lines, MatMul
 from tensorkiln.compiler.graph.tensor import Graph, Tensor
 from tensorkiln.compiler.options import Options
+from tensorkiln.compiler.passes.stems import aligned
 from tensorkiln.plan import sizes
-from tensorkiln.plan.sizes import Shape, Size
+from tensorkiln.plan.sizes import Shape
 
-_VECTOR = 8  # 16-bit channels in a 16-byte load
 _NARROWEST_GROUP = 32  # channels that keep tensor cores busy
 
 
@@ -80,21 +79,23 @@ def _matmul(tensor: Tensor, mode: str) -> Tensor:
 
 def _conv(tensor: Tensor, op: Conv, mode: str) -> Tensor:
     *inputs, weights = tensor.inputs
-    batch, filters, *space = tensor.shape
+    batch, filters, space = *tensor.shape[:2], tensor.shape[2:]
     if (weights.shape[1] == 1 and op.groups > 1) or weights.dtype == dtypes.FLOAT64:
         return _by_windows(tensor, op)
     if op.groups > 1:
         weights, op = _merge_groups(weights, op)
-    elif len(inputs) == 1 and _is_awkward(inputs[0]):
-        inputs[0], weights, op = _widen_channels(inputs[0], weights, op, tuple(space))
+    elif len(inputs) == 1:
+        inputs[0], weights, op, space = aligned(inputs[0], weights, op, space)
     rank, groups = len(space), op.groups
-    lefts = [_unfolded(x, tuple(space), weights.shape[2:], op, mode) for x in inputs]
-    rows = ops.reshape(ops.move_axis(weights, 1, -1), (groups, filters // groups, sizes.product(weights.shape[1:])))
+    lefts = [_unfolded(x, space, weights.shape[2:], op, mode) for x in inputs]
+    rows = ops.reshape(
+        ops.move_axis(weights, 1, -1), (groups, weights.shape[0] // groups, sizes.product(weights.shape[1:]))
+    )
     taps = sizes.highest(weights.shape[2])
     overlaps = taps > op.strides[0] and op.dilations[0] == 1
     lines = Lines(space[0], sizes.product(space[1:]), taps, op.strides[0]) if overlaps else None
     product = _product(lefts, _right_operand(ops.transpose(rows, (0, 2, 1)), mode), mode, "conv", lines)
-    product = ops.reshape(product, (groups, batch, *space, filters // groups))
+    product = ops.reshape(product, (groups, batch, *tensor.shape[2:], filters // groups))
     return ops.reshape(ops.transpose(product, (1, 0, rank + 2, *range(2, rank + 2))), tensor.shape)
 
 
@@ -145,41 +146,3 @@ def _merge_groups(weights: Tensor, op: Conv) -> tuple[Tensor, Conv]:
     return ops.constant(blocks.reshape(filters, merged * depth, *taps), weights.dtype), replace(
         op, groups=op.groups // merged
     )
-
-
-def _is_awkward(x: Tensor) -> bool:
-    """Whether a copy with more channels pays: loads would be narrow, or there has to be a copy anyway."""
-    channels = sizes.highest(x.shape[1])
-    if sizes.highest(sizes.product(x.shape[2:])) == 1:  # as in squeeze-and-excite: less work than a launch
-        return False
-    return channels % _VECTOR != 0 and (channels < _VECTOR or channels % 2 == 1 or isinstance(x.op, Input))
-
-
-def _widen_channels(x: Tensor, weights: Tensor, op: Conv, space: Shape) -> tuple[Tensor, Tensor, Conv]:
-    """The same conv over a padded copy of x with whole vectors of channels.
-
-    With very few channels, each block of stride by stride pixels moves into the channels, and the stride becomes 1.
-    """
-    channels, taps = sizes.highest(x.shape[1]), tuple(map(sizes.highest, weights.shape[2:]))
-    folds = (
-        channels < _VECTOR and set(op.dilations) == {1} and all(s <= r for s, r in zip(op.strides, taps, strict=True))
-    )
-    blocks = op.strides if folds else (1,) * len(space)
-    strides = tuple(stride // block for stride, block in zip(op.strides, blocks, strict=True))
-    new_taps = tuple(-(-tap // block) for tap, block in zip(taps, blocks, strict=True))
-    used = channels * math.prod(blocks)
-
-    def fold(source: Tensor, extents: Shape, pads: Shape, fill: int = 0) -> Tensor:
-        def index(first: Size, channel: Size, *at: Size) -> list[Size]:
-            inner, *within = indexing.unflatten(channel, (channels, *blocks))
-            return [first, inner, *(p * b + w - pad for p, b, w, pad in zip(at, blocks, within, pads, strict=True))]
-
-        width = 2 * _VECTOR if source.dtype.itemsize == 1 else _VECTOR
-        shape = (source.shape[0], -(-used // width) * width, *extents)
-        return ops.view(source, shape, index, fill, bounds=lambda _, channel, *at: [(channel, used)])
-
-    reach = zip(space, strides, new_taps, op.dilations, strict=True)
-    extents = tuple((length - 1) * stride + (tap - 1) * dilation + 1 for length, stride, tap, dilation in reach)
-    unpadded = (0,) * len(space)
-    unstrided = replace(op, strides=strides, pads=unpadded)
-    return fold(x, extents, op.pads, op.fill), fold(weights, new_taps, unpadded), unstrided

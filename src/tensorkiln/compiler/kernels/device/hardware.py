@@ -63,19 +63,17 @@ def nearest_int8(x):
     """Saturating. The assembler makes each pair of conversions, with its packing, one instruction."""
     return tl.inline_asm_elementwise(
         """{
-        .reg .s32 level<4>, upper;
-        cvt.rni.s32.f32 level0, $1;
-        cvt.rni.s32.f32 level1, $2;
-        cvt.rni.s32.f32 level2, $3;
-        cvt.rni.s32.f32 level3, $4;
-        cvt.pack.sat.s8.s32.b32 upper, level3, level2, 0;
-        cvt.pack.sat.s8.s32.b32 $0, level1, level0, upper;
+        .reg .s32 first, second, both;
+        cvt.rni.s32.f32 first, $1;
+        cvt.rni.s32.f32 second, $2;
+        cvt.pack.sat.s8.s32.b32 both, second, first, 0;
+        cvt.u16.u32 $0, both;
         }""",
-        "=r,f,f,f,f",
+        "=h,f,f",
         [x],
         tl.int8,
         is_pure=True,
-        pack=4,
+        pack=2,
     )
 
 
