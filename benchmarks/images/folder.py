@@ -99,13 +99,13 @@ def measure(root: Path, options: Namespace) -> Figures:
     logger.addHandler(logging.StreamHandler(sys.stdout))
     with tk.load(root / "resnet50.engine") as engine:
         ours = partial(_logits, engine, paths)
-        figures.add(f"{OURS}, on the first pass of a new engine", rate(ours, passes=1)[0], "images/s")
+        ours()
         first_pass.wait_for_decoders()
         our_rate, logits = rate(ours)
         figures.add(OURS, our_rate, "images/s")
         _break_down(figures, engine, paths, options)
-    if options.device == "cuda":
-        first_pass.measure(figures, root / "resnet50.engine", root / "photos")
+    first_rate = first_pass.in_new_process(root / "resnet50.engine", root / "photos")
+    figures.add(f"{OURS}, on a new process's first pass", first_rate, "images/s")
 
     rivals, rates, errors = Peers(paths, options), [], []
     for name, run in (("torchvision's GPU decoder", rivals.with_gpu_decoder), ("DataLoader", rivals.with_data_loader)):

@@ -75,13 +75,6 @@ def test_no_chain_reads_back_what_it_makes(times, device):
     assert products(check(model, {"x": random_array(2, 32, 5, 7)}, device, "fp16")) == ["conv"] * 3
 
 
-def test_a_chain_in_8_bits(times, device):
-    body = f"a = Conv<pads=[1,1,1,1]>(x_d, w) {qdq('a')} b = Conv(a_d, ww) {qdq('b')} y = Conv(b_d, www)"
-    layers = [weights("w", 32, 32, 3, 3), weights("ww", 128, 32, 1, 1), weights("www", 48, 128, 1, 1)]
-    model = quantized_model((2, 32, 5, 7), body, layers, np.int8(-9))
-    assert products(check(model, {"x": random_array(2, 32, 5, 7)}, device, "fp16")) == ["conv_chain"]
-
-
 @pytest.mark.parametrize("middle", ["m = Mul(c, gate)", "e = Conv<group=40, pads=[1,1,1,1]>(c, depthwise) m = Relu(e)"])
 def test_an_operand_computed_while_it_is_loaded(middle, times, device, monkeypatch):
     use_gpu_tactics(monkeypatch, random.Random(middle))

@@ -99,16 +99,17 @@ def test_a_long_job_waits_for_nvjpeg_or_its_refusal(double, nvjpeg, monkeypatch,
     assert nvjpeg.decoded == (0 if status else 2 * 8 + 32)  # each decoder's trial, and all batches but the first
 
 
-@pytest.mark.parametrize("shares_handle", [False, True])
-def test_closing_an_engine_ends_its_readers_and_decoders(double, nvjpeg, monkeypatch, shares_handle):
-    monkeypatch.setattr("tensorkiln.runtime.cuda.jpeg_decoders.SHARES_HANDLE", shares_handle)
+def test_closing_an_engine_ends_its_readers_and_decoders(
+    double,
+    nvjpeg,
+):
     with engine_on_double(double) as engine:
         mapped(engine, [jpeg(70, 90)] * 8, decoder="nvjpeg")
         join_our_threads()
         (routes,) = engine._backend.idle_routes.values()
         processes = [decoder.reader._worker._child[0] for decoder in routes.jpegs.free]
         del routes
-        assert (len(nvjpeg.handles), len(nvjpeg.states)) == (2 - shares_handle, 2)
+        assert (len(nvjpeg.handles), len(nvjpeg.states)) == (1, 2)
     assert not nvjpeg.handles and not nvjpeg.states
     assert [process.poll() is not None for process in processes] == [True, True]
 

@@ -90,14 +90,15 @@ def _chains(before: Any, middle: Product, after: Any, readers: Mapping[Buffer, i
     deepest = WIDEST_HELD if middle.options.effort > 2 else WIDEST_HELD // 2
     is_held = all(isinstance(left.shape[2], int) and left.shape[2] <= deepest for left in lefts)
     is_long = sizes.typical(m) >= _LEAST_CHAINED_ROWS * middle.options.target.multiprocessors
-    if batch != 1 or not isinstance(n, int) or not is_held or not is_long or middle.right.dtype.itemsize > 2:
+    # In 8 bits a chain saves half the bytes, and its epilogues take longer. It has not been seen to win.
+    if batch != 1 or not isinstance(n, int) or not is_held or not is_long or middle.right.dtype.itemsize != 2:
         return
 
     def is_narrow(product: Any) -> bool:
         if not isinstance(product, Product) or product.group.domain[:2] != (1, m):
             return False
         width = product.group.domain[2]
-        return isinstance(width, int) and width <= min(n, WIDEST_HELD) and product.right.dtype.itemsize <= 2
+        return isinstance(width, int) and width <= min(n, WIDEST_HELD) and product.right.dtype.itemsize == 2
 
     head = _link(before, middle, readers) if is_narrow(before) else None
     link = _link(middle, after, readers) if is_narrow(after) and len(after.group.root.inputs) == 2 else None

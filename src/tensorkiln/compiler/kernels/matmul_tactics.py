@@ -90,7 +90,7 @@ def dealt(tiling: AnyTiling, problem: Problem, target: Target) -> AnyTiling:
     piece = min(THREADS_ACROSS * 16 // problem.narrowest_store, tiling.n)
     is_plain = tiling.splits == 1 and tiling.m >= max(64, 16 * tiling.warps)
     # Large 8-bit products are faster when they store whole lines of L2.
-    is_plain &= problem.itemsize > 1 or tiling.n <= piece or tiling.early_loads
+    is_plain &= problem.itemsize > 1 or tiling.n <= piece or (tiling.early_loads and not tiling.lasting)
     is_aligned = piece >= max(32, problem.run) and problem.n % (piece // THREADS_ACROSS) == 0
     return (
         replace(tiling, piece=piece)
@@ -112,7 +112,8 @@ def _lasting(problem: Problem, options: Options) -> list[Tiling]:
         shared = (m * stages + n) * k * problem.itemsize + m * n * problem.stored_bytes * stages + 1024
         together = min(target.shared_bytes // shared, _REGISTERS // (m * n * 3 // 2 + warps * 32 * 60))
         if together and sizes.typical(problem.m * problem.n) >= 4 * together * target.multiprocessors * m * n:
-            tilings.append(Tiling(m, n, k, warps, stages, lasting=together))
+            # Scales and biases can stay in registers, where few programs share them.
+            tilings.append(Tiling(m, n, k, warps, stages, early_loads=together <= 2, lasting=together))
     return list(dict.fromkeys(tilings))[: options.effort + 2]
 
 

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tensorkiln.compiler.graph import dtypes
-from tensorkiln.compiler.graph.functions import FUNCTIONS
-from tensorkiln.compiler.graph.primitives import Elementwise
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft, type_name
 from tensorkiln.compiler.kernels.indices import ROWS, Indices
@@ -28,7 +26,6 @@ _ARCH = 90
 _LEAST_PRODUCTS = 1 << 30  # multiplications; in less, teams don't make up for their slower start
 _NARROWEST = 64
 _LEAST_STAGES, _MOST_STAGES = 3, 8
-_LONGEST_UNROLLED = 4  # operations for each element
 _BARRIER_BYTES = 1024
 _TIMED = (0, 2, 4, 12)  # by effort
 _TILES = ((128, 128, 2), (64, 256, 2), (128, 64, 2), (64, 128, 2), (256, 64, 2))  # (m, n, teams)
@@ -72,8 +69,7 @@ class TeamProduct(MappedProduct):
         k = matmul_tactics.step_depth(problem, STEP_BYTES)
         if not self.right_matrix or problem.run > _NARROWEST or k * problem.itemsize < STEP_BYTES // 2:
             return []
-        functions = (FUNCTIONS[x.op.function] for x in self.group.live if isinstance(x.op, Elementwise))
-        is_long = sum(function.cost for function in functions) + 3 * (problem.run > 1) > _LONGEST_UNROLLED
+        is_long = problem.itemsize == 1  # conversions make up most of such an epilogue
         tactics = []
         for m, n, teams in tiles:
             if (teams, not self.left_matrix) in _REGISTERS and n < sizes.highest(problem.n) + _NARROWEST:

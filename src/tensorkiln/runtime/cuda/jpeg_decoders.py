@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 BATCH_BYTES = 512 << 20  # for one decoder's pictures
 TRIAL_AFTER = 512  # images. Starting nvJPEG takes longer than a short job.
-SHARES_HANDLE = False  # among the decoders
 _SAMPLES = 16
 _THREAD_NAME = "tensorkiln-nvjpeg"
 _ENCODED = (str, bytes, os.PathLike)
@@ -34,7 +33,7 @@ class JpegDecoders:
         self._most_pixels = BATCH_BYTES // (3 * batch_size)
         self._is_tried = False
         # What the other decoders start from. They wait for another batch, so a job that has ended pays nothing.
-        self._others: list[tuple[Sequence[Any], int, Handle | None]] = []
+        self._others: list[tuple[Sequence[Any], int, Handle]] = []
         self._seen = 0
         self._difference = 0.0
 
@@ -88,7 +87,7 @@ class JpegDecoders:
             if (handle := self._add_decoder(items, _SAMPLES)) is None:
                 self._seen, self._is_tried = 0, False
                 return
-            self._others = [(items, 1, handle if SHARES_HANDLE else None)] * (self._count - 1)
+            self._others = [(items, 1, handle)] * (self._count - 1)
             log.info("nvJPEG takes batches. It differs from OpenCV by %.2f grey levels.", self._difference)
         finally:
             with self.changed:

@@ -51,11 +51,9 @@ def cast(x, dtype: tl.constexpr):
 
 @triton.jit
 def dequantize(x, zero, scale):
-    """(x - zero) * scale. The epilogues of 8-bit products spend much of their time here."""
+    """(x - zero) * scale"""
     if x.dtype == tl.int8:
-        # In the last bits of 1.5 * 2**23, an integer is a float without the slow conversion instruction.
-        shifted = (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True)
-        return (shifted - (zero + 12582912.0)) * scale
+        return (x.to(tl.float32) - zero) * scale
     else:
         return cast(x, tl.float32) * scale - zero * scale  # one instruction for each element
 
