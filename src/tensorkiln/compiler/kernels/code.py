@@ -88,6 +88,10 @@ class Code:
         """A statement that stays where it is written."""
         self._blocks[-1].lines.extend(textwrap.dedent(text).strip("\n").splitlines())
 
+    def line_before_wait(self, text: str) -> None:
+        """A statement that touches no memory but weights."""
+        self._blocks[0].lines.append(text)
+
     def here(self, name: str, tiles: frozenset[str] = frozenset()) -> Value:
         """A variable that a `line` or a block's header has just set."""
         return Value(name, len(self._blocks) - 1, tiles)

@@ -158,7 +158,8 @@ class TeamProduct(MappedProduct):
         right, steps, k = self.map_right(code, tactic), self._steps(tactic), f"step * {tactic.k}"
         mapped_rows = tactic.m * bool(self.left_matrix) + tactic.n * (not tactic.holds)
         if tactic.holds:
-            code.line(f"teams.hold(ring, {right}, tl.program_id(0) % {self._counts(tactic)[2]} * {tactic.n})")
+            column = f"tl.program_id(0) % {self._counts(tactic)[2]} * {tactic.n}"
+            code.line_before_wait(f"if role == teams.FETCHER: teams.hold(ring, {right}, {column})")
         with (
             self._each_tile(indices, tactic, "tl.program_id(0)", stride) as (down, across),
             code.block(f"for step in range({steps}):"),
