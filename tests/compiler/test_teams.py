@@ -31,7 +31,7 @@ def use_teams(monkeypatch, number):
     def tactics(self):
         self.options = replace(self.options, target=replace(self.options.target, multiprocessors=2))
         teams = replace(self, options=replace(self.options, target=arch_target("sm_90"))).team_tactics()
-        teams = [replace(x, loops=number % 2 == 1, piece=64) for x in teams]
+        teams = [replace(x, loops=number % 2 == 1) for x in teams]
         taken.extend(teams[number % len(teams) :][:1] if teams else [])
         return taken[-1:] if teams else Product.tactics(self)
 

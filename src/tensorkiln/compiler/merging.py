@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,19 +24,19 @@ _LEAST_CHAINED_ROWS = 32  # per multiprocessor: a chain has only its rows to spr
 _LEAST_GAIN = 0.02  # of the parts' time; less is noise
 
 
-def find_merges(steps: Sequence[Any], drafts: Mapping[Template[Any], Draft]) -> list[Template[Any]]:
-    """Templates that can each stand for their `parts`. `drafts` has any one draft of each template in `steps`."""
+def find_merges(steps: Sequence[Any], draft_of: Callable[[Template[Any]], Draft]) -> list[Template[Any]]:
+    """Templates that can each stand for their `parts`."""
     everything = [step for step in walk(tuple(steps)) if isinstance(step, Template)]
-    readers = Counter(buffer for template in everything for buffer in _read_by(drafts[template]))
+    readers = Counter(buffer for template in everything for buffer in _read_by(draft_of(template)))
     merges: list[Template[Any]] = []
     for before, step, after in zip([None, *everything], everything, [*everything[1:], None], strict=False):
         if isinstance(step, Product):
             merges += _chains(before, step, after, readers)
             if isinstance(before, Pointwise) and _is_prologue(before, step, readers):
                 merges.append(WithPrologue(step.group, step.storage, step.options, before, step))
-            if isinstance(before, Product) and _is_pair(before, step, readers, drafts[step]):
+            if isinstance(before, Product) and _is_pair(before, step, readers, draft_of(step)):
                 merges.append(Pair(step.group, step.storage, step.options, before, step))
-    return [merge for merge in merges if _is_safe(merge)]
+    return [merge for merge in merges if merge.tactics() and is_safe(merge, draft_of(merge))]
 
 
 def with_best_merges(
@@ -77,10 +77,10 @@ def _read_by(draft: Draft) -> set[Buffer]:
     return {x.buffer for x in pointers if x.access in ("read", "update")}
 
 
-def _is_safe(merge: Template[Any]) -> bool:
+def is_safe(merge: Template[Any], draft: Draft) -> bool:
     """No part may load what an earlier one has made, since other programs may not have stored it yet."""
     made = {region.buffer for part in merge.parts[:-1] for _, region in part.group.stores}
-    return made.isdisjoint(_read_by(merge.draft(tactics[0]))) if (tactics := merge.tactics()) else False
+    return made.isdisjoint(_read_by(draft))
 
 
 def _chains(before: Any, middle: Product, after: Any, readers: Mapping[Buffer, int]) -> Iterator[Chain]:

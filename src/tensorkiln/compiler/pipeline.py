@@ -18,7 +18,7 @@ from tensorkiln.compiler.images import with_preprocessing
 from tensorkiln.compiler.importer import import_model
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.lowering import Lowering
-from tensorkiln.compiler.merging import find_merges, with_best_merges
+from tensorkiln.compiler.merging import find_merges, is_safe, with_best_merges
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.plugins.cuda_kernel import with_needed_driver
 from tensorkiln.compiler.plugins.operators import kernel_operators
@@ -70,9 +70,8 @@ def _templates(program: Program) -> list[Template[Any]]:
 
 
 def _merged(programs: list[Program], tuner: Tuner) -> list[Program]:
-    drafts = {template: tuner.first_draft(template) for program in programs for template in _templates(program)}
-    merges = [merge for program in programs for merge in find_merges(program.steps, drafts)]
-    times = tuner.measure([*drafts, *merges])
+    merges = [merge for program in programs for merge in find_merges(program.steps, tuner.first_draft)]
+    times = tuner.measure([*(template for program in programs for template in _templates(program)), *merges])
     return [replace(program, steps=with_best_merges(program.steps, merges, times)) for program in programs]
 
 
@@ -99,6 +98,7 @@ def _region(space: Any, number: int, spec: TensorSpec) -> Region:
 
 
 def _launch(template: Template[Any], choice: Choice, kernels: dict[Kernel, int]) -> Launch:
+    assert is_safe(template, choice.draft), "a merge must be safe with every tactic, if it is with the first"
     group, storage = template.group, template.storage
     live = {member for part in template.parts for member in part.group.live}
     reached = ancestors(list(live), lambda x: x not in live and storage.region(x) is not None)

@@ -85,6 +85,7 @@ class FlashAttention(Template[Blocks]):
         # Under a causal mask the last queries have the most to do, so they start first.
         down = down if self.op.horizon is None else downs - 1 - down
         values.given[self.group.root] = _Tile(self.group.root, self.op, values, tactic, batch, down).attend()
+        self.hand_over(values.code, count * downs)
         values.code.stop_hoisting()
         values.store(self.group.stores)
         return values.code.finish("attention", [count * downs], tactic.warps, tactic.stages, _PREAMBLE)

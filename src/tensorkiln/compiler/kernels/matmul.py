@@ -87,8 +87,7 @@ class Product(Template[Tiling]):
         pieces = self.multiply(tiles, tactic, part)
         if not tactic.lasting:  # any earlier, both would hold up this kernel's own loads
             values.code.prefetch_for_next(self.right, at_start=False)
-            if sizes.typical(sizes.product(self._counts(tactic))) <= 2 * self.options.target.multiprocessors:
-                values.code.start_next()
+            self.hand_over(values.code, sizes.product(self._counts(tactic)))
         if not tactic.early_loads:
             values.code.stop_hoisting()
         if tactic.splits > 1:

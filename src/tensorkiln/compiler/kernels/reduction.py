@@ -57,6 +57,8 @@ class Reduction(Template[Rows]):
             for per_warp in (512, 256, 1024)
             for rows, depth in shapes
         ]
+        if self.group.order[-1] not in reduced and share >= 512:  # a lone warp exchanges nothing through memory
+            tactics.insert(1, Rows(128, min(usual, 16), 1))
         return list(dict.fromkeys(tactics))[: 1 + 2 * self.options.effort]
 
     def draft(self, tactic: Rows) -> Draft:

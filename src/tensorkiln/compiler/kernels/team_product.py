@@ -1,4 +1,4 @@
-"""More tactics for products on Hopper: some warps only fetch, while teams of others multiply in turn."""
+"""More tactics for products on Hopper: some warps only fetch, while two teams of others multiply in turn."""
 
 from __future__ import annotations
 
@@ -24,63 +24,57 @@ from tensorkiln.plan.sizes import Size
 
 _ARCH = 90
 _LEAST_PRODUCTS = 1 << 30  # multiplications; in less, teams don't make up for their slower start
-_NARROWEST = 64
+_PIECE = 64
 _LEAST_STAGES, _MOST_STAGES = 3, 8
 _BARRIER_BYTES = 1024
 _TIMED = (0, 2, 4, 12)  # by effort
-_TILES = ((128, 128, 2), (64, 256, 2), (128, 64, 2), (64, 128, 2), (256, 64, 2))  # (m, n, teams)
-# By (teams, whether the fetcher computes addresses): the registers of each thread at the start, in a team, and fetching
-_REGISTERS = {(2, False): (168, 232, 40), (2, True): (168, 208, 88), (3, False): (128, 160, 32)}
+_TILES = ((128, 128), (64, 256), (128, 64), (64, 128), (256, 64))
+_TEAMS = 2
+_REGISTERS = 168  # for each thread, until the fetcher gives some of its own to the teams
+_FETCHERS_REGISTERS = {"mapped": 40, "gathered": 88}
 
 
 @dataclass(frozen=True)
 class Teams(MappedTiling):
     """It gets as many `stages` as fit."""
 
-    teams: int = 2
     holds: bool = False  # whether the weights are fetched only once
-    loops: bool = False  # over the epilogue's pieces. Each team has a copy of its code, and all must fit the cache.
+    loops: bool = False  # over the epilogue's pieces. Each team has a copy of its code, and both must fit the cache.
 
     def __str__(self) -> str:
         extras = " held" * self.holds + " looped" * self.loops + f" band={self.band}" * (self.band > 1)
-        return f"teams={self.teams} {self.m}x{self.n}x{self.k} piece={self.piece}{extras}"
+        return f"teams {self.m}x{self.n}x{self.k}{extras}"
 
 
 class TeamProduct(MappedProduct):
     def tactics(self) -> list[Tiling]:
-        options, problem = self.options, self.problem()
-        if options.gpu is None or options.target.arch != _ARCH:
+        effort, problem = self.options.effort, self.problem()
+        if self.options.gpu is None or self.options.target.arch != _ARCH:
             return super().tactics()
         plain = Product.tactics(self)
         is_large = sizes.typical(problem.m * problem.n * problem.depth) >= _LEAST_PRODUCTS
-        teams = sorted(self.team_tactics(), key=self._cycles)[: _TIMED[options.effort]] if is_large else []
-        if not teams or options.effort > 2:
-            return [*plain, *teams]
-        # Teams win most of these, so few others are worth their time to compile.
-        rivals = (
-            [x for x in plain if not x.lasting][: options.effort],
-            [x for x in plain if x.lasting][: options.effort],
-        )
-        return [*itertools.chain(*rivals), *teams]
+        teams = sorted(self.team_tactics(), key=self._cycles)[: _TIMED[effort]] if is_large else []
+        if teams and effort < 3:  # teams win most of these, so few others are worth their time to compile
+            plain = [x for x in plain if not x.lasting][:2] + [x for x in plain if x.lasting][:effort]
+        return [*plain, *teams]
 
-    def team_tactics(self, tiles: tuple[tuple[int, int, int], ...] = _TILES) -> list[Teams]:
+    def team_tactics(self) -> list[Teams]:
         """All that can compute this product, whatever its size."""
         problem = self.problem()
         k = matmul_tactics.step_depth(problem, STEP_BYTES)
-        if not self.right_matrix or problem.run > _NARROWEST or k * problem.itemsize < STEP_BYTES // 2:
+        if not self.right_matrix or problem.run > _PIECE or k * problem.itemsize < STEP_BYTES // 2:
             return []
-        is_long = problem.itemsize == 1  # conversions make up most of such an epilogue
         tactics = []
-        for m, n, teams in tiles:
-            if (teams, not self.left_matrix) in _REGISTERS and n < sizes.highest(problem.n) + _NARROWEST:
-                tactic = Teams(m, n, k, 4, 0, piece=_NARROWEST, teams=teams, loops=is_long and n > _NARROWEST)
+        for m, n in _TILES:
+            if n < sizes.highest(problem.n) + _PIECE:
+                tactic = Teams(m, n, k, 4, 0, piece=_PIECE, loops=problem.itemsize == 1 and n > _PIECE)
                 tactics += [replace(tactic, holds=True), replace(tactic, band=self.band)]
-
-        def fits(tactic: Teams) -> bool:
-            staged = max(tactic.n * self.residual_bytes, tactic.piece * problem.stored_bytes)
-            return self._stages(tactic, tactic.teams * tactic.m * staged) >= _LEAST_STAGES
-
-        return list(filter(fits, tactics))
+        # A residual's room serves for the result too.
+        return [
+            tactic
+            for tactic in tactics
+            if self._stages(tactic, max(tactic.n * self.residual_bytes, _PIECE * problem.stored_bytes)) >= _LEAST_STAGES
+        ]
 
     def _cycles(self, tactic: Teams) -> float:
         """Roughly, and only to rank them."""
@@ -98,12 +92,12 @@ class TeamProduct(MappedProduct):
     def _steps(self, tactic: Teams) -> int:
         return sizes.highest(sizes.ceil_div(self.group.root.inputs[-1].shape[1], tactic.k))
 
-    def _stages(self, tactic: Teams, epilogue_bytes: int) -> int:
+    def _stages(self, tactic: Teams, staged_bytes: int) -> int:
+        """How many fit beside `staged_bytes` for each row of each team's epilogue."""
         left, right = (rows * tactic.k * self.right.dtype.itemsize for rows in tactic.shape)
-        room = self.options.target.shared_bytes - _BARRIER_BYTES - epilogue_bytes
-        return min(
-            (room - right * self._steps(tactic)) // left if tactic.holds else room // (left + right), _MOST_STAGES
-        )
+        room = self.options.target.shared_bytes - _BARRIER_BYTES - _TEAMS * tactic.m * staged_bytes
+        stages = (room - right * self._steps(tactic)) // left if tactic.holds else room // (left + right)
+        return min(stages, _MOST_STAGES)
 
     def draft(self, tactic: Tiling) -> Draft:
         if not isinstance(tactic, Teams):
@@ -124,27 +118,26 @@ class TeamProduct(MappedProduct):
         preamble = f"from tensorkiln.compiler.kernels.device import {module}\n\ntl = teams.language\n"
         header = "@teams.jit\ndef work(role: tl.constexpr, ring, inlets, outlets, {}):"
         draft = code.finish(self.op.kind, [sizes.minimum(downs * across, stride)], tactic.warps, 1, preamble, header)
-        most_registers = _REGISTERS[tactic.teams, not self.left_matrix][0]
-        return replace(draft, source=draft.source + self._entry(indices, tactic), most_registers=most_registers)
+        return replace(draft, source=draft.source + self._entry(indices, tactic), most_registers=_REGISTERS)
 
     def _entry(self, indices: TeamIndices, tactic: Teams) -> str:
         """The kernel proper, which sets up shared memory and gives out the roles."""
-        names, gathers, teams = ", ".join(indices.code.parameter_names()), not self.left_matrix, tactic.teams
+        names, gathers = ", ".join(indices.code.parameter_names()), not self.left_matrix
         staged = tactic.n * sum(indices.inlets.values()) + tactic.piece * sum(indices.outlets.values())
-        stages = max(self._stages(tactic, teams * tactic.m * staged), 2)
+        stages = max(self._stages(tactic, staged), 2)  # if these don't fit, the compiler says so
         right, held_steps = self.map_right(indices.code, tactic), self._steps(tactic) * tactic.holds
-        inlets = "".join(f"teams.make_inlet({x}, {teams}, {tactic.n // tactic.piece}), " for x in indices.inlets)
-        outlets = "".join(f"teams.tiles_for({x}, {teams}), " for x in indices.outlets)
-        roles = (f"(work, ({role}, ring, inlets, outlets, {names}))" for role in (*range(teams), "teams.FETCHER"))
-        _, registers, fetching = _REGISTERS[teams, gathers]
+        inlets = "".join(f"teams.make_inlet({name}, {tactic.n // tactic.piece}), " for name in indices.inlets)
+        outlets = "".join(f"teams.make_outlet({name}), " for name in indices.outlets)
+        roles = ", ".join(f"(work, ({role}, ring, inlets, outlets, {names}))" for role in (0, 1, "teams.FETCHER"))
+        fetching = _FETCHERS_REGISTERS["gathered" if gathers else "mapped"]
         return textwrap.dedent(f"""
 
             @teams.jit
             def {self.op.kind}({names}):
-                ring = teams.make_ring({right}, {tactic.m}, {stages}, {teams}, {held_steps}, {gathers})
+                ring = teams.make_ring({right}, {tactic.m}, {stages}, {held_steps}, {gathers})
                 inlets, outlets = ({inlets}), ({outlets})
                 teams.publish_barriers()
-                teams.specialize([{", ".join(roles)}], {[4] * teams}, {[registers] * (teams - 1) + [fetching]})
+                teams.specialize([{roles}], [4, 4], [{_REGISTERS + (_REGISTERS - fetching) // _TEAMS}, {fetching}])
         """)
 
     @contextmanager
@@ -177,9 +170,9 @@ class TeamProduct(MappedProduct):
 
     def _write_team(self, values: Values, indices: TeamIndices, tactic: Teams, stride: int) -> None:
         first, sums = f"tl.program_id(0) + role * {stride}", type_name(dtypes.computed_as(self.group.root.dtype))
-        with self._each_tile(indices, tactic, first, tactic.teams * stride) as (down, across):
+        with self._each_tile(indices, tactic, first, _TEAMS * stride) as (down, across):
             values.code.line(f"""
-                lap = tile // {tactic.teams * stride}
+                lap = tile // {_TEAMS * stride}
                 teams.request(inlets, role, {indices.render(down * tactic.m)}, {indices.render(across * tactic.n)})
                 total = teams.multiply(ring, role, lap, {self._steps(tactic)}, {tactic.holds}, {sums})
             """)

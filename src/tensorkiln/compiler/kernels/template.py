@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from tensorkiln.compiler.fusion import Group
 from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import Index
-from tensorkiln.compiler.kernels.code import Draft
+from tensorkiln.compiler.kernels.code import Code, Draft
 from tensorkiln.compiler.kernels.indices import Indices
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.compiler.options import Options
@@ -62,6 +62,11 @@ class Template(ABC, Generic[Tactic]):
 
     def program(self, indices: Indices, count: Size) -> Size:
         return self.swept(indices, indices.program(count), count)
+
+    def hand_over(self, code: Code, programs: Size) -> None:
+        """Let the next kernel start, unless it would take room that this one's later programs need."""
+        if sizes.typical(programs) <= 2 * self.options.target.multiprocessors:
+            code.start_next()
 
     def extent(self, axes: Sequence[int]) -> Size:
         return sizes.product(self.group.domain[axis] for axis in axes)

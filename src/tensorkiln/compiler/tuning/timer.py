@@ -142,9 +142,12 @@ def _noise(dtype: np.dtype, is_weight: bool) -> np.ndarray:
 
 
 def _agreeing(samples: np.ndarray) -> list[int]:
-    """Those close to the first result that most others are close to."""
+    """Those close to the first result that another confirms.
+
+    The plainest tactics come first. A vote would not do: later ones could share a fault, and outnumber them.
+    """
     for reference in samples:
         close = np.linalg.norm(samples - reference, axis=1) <= _AGREEMENT * np.linalg.norm(reference)
-        if 2 * close.sum() >= len(samples):
+        if close.sum() > 1:
             return np.flatnonzero(close).tolist()
     return [0]

@@ -74,7 +74,8 @@ def _disassemble(cubin: bytes) -> str:
         file.flush()
         tools = triton.knobs.nvidia
         environment = os.environ | {"NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
-        return subprocess.check_output([tools.cuobjdump.path, "-sass", file.name], text=True, env=environment)
+        command = [tools.cuobjdump.path, "-sass", file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True, env=environment).stdout
 
 
 def _with_layout(parameter: str) -> str:

@@ -103,6 +103,8 @@ class Tuner:
         for template in templates:
             own = self._enter(template)
             contest = self._contests[own.key]
+            if own.draft(contest.winner).source != contest.draft(contest.winner).source:  # the key has only the first
+                self._settle([contest := own])
             choices[template] = Choice(contest.winner, own.draft(contest.winner), contest.kernels[contest.winner])
         return choices
 

@@ -16,7 +16,6 @@ FETCHER, SUMS = -1, None
 class Ring:
     """It has a stage for every step."""
 
-    teams: int
     held_steps: int
     lefts: dict[int, Any] = field(default_factory=dict)
     rights: dict[int, Any] = field(default_factory=dict)
@@ -38,15 +37,15 @@ def store(pointers, value, mask=None):
     tl.store(pointers, value, mask)
 
 
-def tiles_for(matrix, count):
+def make_outlet(matrix):
     return None
 
 
-def make_ring(right, rows, stages, teams, held_steps, gathers):
-    return Ring(teams, held_steps)
+def make_ring(right, rows, stages, held_steps, gathers):
+    return Ring(held_steps)
 
 
-def make_inlet(matrix, teams, pieces):
+def make_inlet(matrix, pieces):
     return matrix, []
 
 
@@ -83,7 +82,7 @@ def gather_left(ring, stage, pointers, mask):
 def multiply(ring, role, lap, steps, is_held, dtype):
     total = None
     for step in range(steps):
-        stage = (_number(lap) * ring.teams + role) * steps + step
+        stage = (_number(lap) * 2 + role) * steps + step
         left, right = ring.lefts.pop(stage), ring.rights[step if is_held else stage]
         total = tl.zeros((left.shape[0], right.shape[0]), dtype) if total is None else total
         total = twins.dot(left, tl.trans(right), total, "")

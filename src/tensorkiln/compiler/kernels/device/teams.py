@@ -1,7 +1,7 @@
 """A product's pipeline in Gluon, for Hopper. `team_twins` has the same names for the interpreter.
 
-A program has a fetcher and two or three teams, of four warps each. The fetcher fills a ring of stages in shared memory,
-each with one step's operands. The teams take tiles in turn: one has the tensor cores while another is in its epilogue.
+A program has a fetcher and two teams, of four warps each. The fetcher fills a ring of stages in shared memory, each
+with one step's operands. The teams take tiles in turn: one has the tensor cores while the other is in its epilogue.
 
 Loops carry no counters but their own: Triton 3.6 silently fails to carry a variable that starts as a copy of another.
 """
@@ -20,7 +20,7 @@ _load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _load_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
-FETCHER = gl.constexpr(-1)
+FETCHER = gl.constexpr(-1)  # the teams have the roles 0 and 1
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _FEW_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
 
@@ -41,9 +41,8 @@ def copy_layout(itemsize, depth):
 
 
 @gluon.constexpr_function
-def _product_layout(columns, bits, teams):
-    # Three teams start with too few registers for the widest instruction, and Triton 3.6 lacks it for int8.
-    widest = 128 if teams > 2 or bits == 8 else 256
+def _product_layout(columns, bits):
+    widest = 128 if bits == 8 else 256  # Triton 3.6 lacks the widest instruction for int8
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(columns, widest), 256 // bits])
 
 
@@ -79,30 +78,28 @@ def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
 
 
 @jit
-def tiles_for(matrix, count: gl.constexpr):
+def _tiles_for(matrix, count: gl.constexpr):
     shape: gl.constexpr = matrix.block_type.shape
     return gl.allocate_shared_memory(matrix.dtype, [count, shape[0], shape[1]], matrix.layout)
 
 
 @jit
-def make_ring(
-    right,
-    rows: gl.constexpr,
-    stages: gl.constexpr,
-    teams: gl.constexpr,
-    held_steps: gl.constexpr,
-    gathers: gl.constexpr,
-):
+def make_ring(right, rows: gl.constexpr, stages: gl.constexpr, held_steps: gl.constexpr, gathers: gl.constexpr):
     lefts = gl.allocate_shared_memory(right.dtype, [stages, rows, right.block_type.shape[1]], right.layout)
-    rights = tiles_for(right, held_steps if held_steps else stages)
+    rights = _tiles_for(right, held_steps if held_steps else stages)
     filled = _barriers(stages, 129 if gathers else 1)  # `claim`, and each thread in `gather_left`
-    return Ring(lefts, rights, filled, _barriers(stages, 1), _barriers(teams, 1), _barriers(1, 1))
+    return Ring(lefts, rights, filled, _barriers(stages, 1), _barriers(2, 1), _barriers(1, 1))
 
 
 @jit
-def make_inlet(matrix, teams: gl.constexpr, pieces: gl.constexpr):
+def make_inlet(matrix, pieces: gl.constexpr):
     """For a matrix that the epilogue reads."""
-    return matrix, tiles_for(matrix, teams * pieces), _barriers(teams, 1)
+    return matrix, _tiles_for(matrix, 2 * pieces), _barriers(2, 1)
+
+
+@jit
+def make_outlet(matrix):
+    return _tiles_for(matrix, 2)
 
 
 @jit
@@ -147,16 +144,15 @@ def gather_left(ring, stage, pointers, mask):
 def multiply(ring, role: gl.constexpr, lap, steps: gl.constexpr, is_held: gl.constexpr, dtype: gl.constexpr):
     """The sums of the tile that this team takes after `lap` others."""
     stages: gl.constexpr = ring.filled.shape[0]
-    teams: gl.constexpr = ring.turns.shape[0]
     rows: gl.constexpr = ring.lefts.shape[1]
     columns: gl.constexpr = ring.rights.shape[1]
-    layout: gl.constexpr = _product_layout(columns, ring.lefts.dtype.primitive_bitwidth, teams)
+    layout: gl.constexpr = _product_layout(columns, ring.lefts.dtype.primitive_bitwidth)
     total = hopper.warpgroup_mma_init(gl.zeros([rows, columns], dtype, layout))
     if is_held:
         mbarrier.wait(ring.held.index(0), 0)
-    # A stage's barrier tells only one filling from the next, so no team may look further ahead.
-    mbarrier.wait(ring.turns.index(role), (lap + (1 if role == 0 else 0)) & 1)
-    first = (lap * teams + role) * steps
+    # A stage's barrier tells only one filling from the next, so neither team may look further ahead.
+    mbarrier.wait(ring.turns.index(role), (lap + 1 - role) & 1)
+    first = (lap * 2 + role) * steps
     for step in range(steps):
         stage = (first + step) % stages
         mbarrier.wait(ring.filled.index(stage), ((first + step) // stages) & 1)
@@ -164,7 +160,7 @@ def multiply(ring, role: gl.constexpr, lap, steps: gl.constexpr, is_held: gl.con
         total = hopper.warpgroup_mma(ring.lefts.index(stage), right, total, is_async=True)
         total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
         mbarrier.arrive(ring.emptied.index((stage + stages - 1) % stages), pred=step > 0)
-    mbarrier.arrive(ring.turns.index((role + 1) % teams))
+    mbarrier.arrive(ring.turns.index(1 - role))
     sums = hopper.warpgroup_mma_wait(0, (total,))
     mbarrier.arrive(ring.emptied.index((first + steps - 1) % stages))
     return sums
@@ -180,7 +176,7 @@ def request(inlets, role: gl.constexpr, row, column):
 
 @jit
 def _request(matrix, tiles, barriers, role: gl.constexpr, row, column):
-    pieces: gl.constexpr = tiles.shape[0] // barriers.shape[0]
+    pieces: gl.constexpr = tiles.shape[0] // 2
     mbarrier.expect(barriers.index(role), pieces * matrix.block_type.nbytes)
     for place in gl.static_range(pieces):
         corner = [row, column + place * tiles.shape[2]]
@@ -192,7 +188,7 @@ def receive(inlet, role: gl.constexpr, lap, place):
     """A piece of the tile that this team requested after `lap` others."""
     _, tiles, barriers = inlet
     mbarrier.wait(barriers.index(role), lap & 1)
-    return tiles.index(role * (tiles.shape[0] // barriers.shape[0]) + place).load(SUMS)
+    return tiles.index(role * tiles.shape[0] // 2 + place).load(SUMS)
 
 
 @jit
@@ -204,8 +200,8 @@ def send(matrix, tiles, role: gl.constexpr, row, column, value):
 @jit
 def send_back(matrix, inlet, role: gl.constexpr, place, row, column, value):
     """`send`, by way of the memory that a piece was received in."""
-    _, tiles, barriers = inlet
-    _send(matrix, tiles.index(role * (tiles.shape[0] // barriers.shape[0]) + place), row, column, value)
+    tiles = inlet[1]
+    _send(matrix, tiles.index(role * tiles.shape[0] // 2 + place), row, column, value)
 
 
 @jit
