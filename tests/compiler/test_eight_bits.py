@@ -139,3 +139,13 @@ def test_levels_are_found_at_any_scale_or_not_at_all():
     found, scales = recover_levels(real, 0, np.dtype(np.int8))
     np.testing.assert_allclose(found * scales[:, None], real, rtol=1e-5)
     assert recover_levels(random_array(6, 50), 0, np.dtype(np.int8)) is None
+
+
+def test_halves_are_rounded_by_the_kernel_that_makes_them(device):
+    body = f"""a = Conv(x_d, w) left, right = Split<axis=1, num_outputs=2>(a) {qdq("left")} {qdq("right")}
+        c = Conv(right_d, ww) {qdq("c")} j = Concat<axis=1>(left_d, right_d, c_d) {qdq("j")} y = Conv(j_d, www)"""
+    layers = [weights("w", 64, 32, 1, 1), weights("ww", 32, 32, 1, 1), weights("www", 16, 96, 1, 1)]
+    model, inputs = quantized_model((2, 32, 5, 6), body, layers, np.int8(-3)), {"x": random_array(2, 32, 5, 6)}
+    engine = tk.build(model, device=device, precision="fp16", effort=0)
+    assert relative_error(engine.run(inputs)["y"], reference(model, inputs)["y"]) <= 2e-3
+    assert [name for name, _ in kernels_of(engine)] == ["pointwise", "conv", "conv", "conv"]

@@ -15,6 +15,7 @@ from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_o
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.passes.folding import Linear
 from tensorkiln.compiler.passes.patterns import operands_of, scaled, with_number
+from tensorkiln.compiler.passes.simplify import share_repeats, simplify
 from tensorkiln.compiler.passes.weight_levels import recover_levels
 from tensorkiln.plan import sizes
 
@@ -39,7 +40,10 @@ def recognise_levels(graph: Graph, options: Options) -> Graph:
                 return levels.rebased(result) if tensor.dtype == dtypes.UINT8 else result
         return _as_dequantize(tensor)
 
-    return graph.rewritten(rule) if any(_is_narrow(x) for x in graph.tensors()) else graph
+    if not any(map(_is_narrow, graph.tensors())):
+        return graph
+    # Halves that are rounded alike are slices of one tensor again, and a concat can take it whole.
+    return simplify(share_repeats(graph.rewritten(rule), options), options)
 
 
 def _is_narrow(x: Tensor) -> bool:
@@ -98,7 +102,8 @@ def _quantized(x: Tensor, factor: float, zero: float) -> Tensor:
     with scope(origins=x.origins):
         if isinstance(x.op, Concat):
             return ops.concat([_quantized(_uncast(part), factor, zero) for part in x.inputs], x.op.axis)
-        if isinstance(x.op, View) and sizes.typical(x.inputs[0].size) <= sizes.typical(x.size):
+        # Also before a split in halves: in 8 bits the whole is no larger than a half in 16.
+        if isinstance(x.op, View) and sizes.typical(x.inputs[0].size) <= 2 * sizes.typical(x.size):
             fill = np.clip(np.rint(x.op.fill * factor + zero), _LOWEST, -_LOWEST - 1).item()
             inner = _quantized(_uncast(x.inputs[0]), factor, zero)
             return Tensor(replace(x.op, fill=fill if x.op.bounds else 0), (inner,), x.shape, dtypes.INT8)

@@ -57,7 +57,8 @@ class _Bench:
     def time(self, entrants: list[Entrant]) -> list[float | None]:
         # A weight that is also named for prefetching keeps its first, true type.
         slots = {x.name: x for entrant in entrants for x in reversed(entrant.arguments) if isinstance(x, Slot)}
-        results = [slot for slot in slots.values() if slot.is_result]
+        written = {x.name for entrant in entrants for x in entrant.arguments if isinstance(x, Slot) and x.is_result}
+        results = [slot for slot in slots.values() if slot.name in written]
         own_bytes = sum(x.nbytes for x in entrants[0].arguments if isinstance(x, Slot))
         repeats = 8 if own_bytes < _SMALL_BYTES else 2
         if 0 in entrants[0].grid:
