@@ -7,7 +7,7 @@ import pytest
 
 import tensorkiln as tk
 from tests.compiler.random_graphs import RandomGraph
-from tests.compiler.tools import use_gpu_tactics, use_merges
+from tests.compiler.tools import use_gpu_tactics, use_large_tactics, use_merges
 from tests.support import reference
 
 QUICK = 60
@@ -23,6 +23,8 @@ def test_random_graph(seed, device, monkeypatch):
         use_gpu_tactics(monkeypatch, random.Random(seed))
     if seed % 5 < 2:
         use_merges(monkeypatch)
+    if seed % 6 == 3:
+        use_large_tactics(monkeypatch, random.Random(seed))
     precision, tolerance = ("fp16", 2e-2) if seed % 3 == 0 else ("fp32", 1e-4)
     with tk.build(model, device=device, precision=precision, shapes=graph.shapes(), effort=0) as engine:
         for inputs in graph.inputs():

@@ -10,6 +10,8 @@ from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
+from tensorkiln.compiler.kernels.stacked_conv import StackedConv
+from tensorkiln.compiler.kernels.team_product import TeamProduct
 from tensorkiln.compiler.tuning.tuner import Tuner, as_kernel
 from tensorkiln.plan.targets import arch_target
 from tensorkiln.runtime.workers import shared_pool
@@ -53,6 +55,21 @@ def use_gpu_tactics(monkeypatch, rng):
             options = replace(self.options, target=arch_target("sm_90"), effort=3)
             return rng.sample(own(replace(self, options=options)), 1)
 
+        monkeypatch.setattr(template, "tactics", tactics)
+
+
+def use_large_tactics(monkeypatch, rng):
+    """Products that can get a random one of the tactics for large problems, with few programs for many tiles."""
+
+    def tactics(self):
+        target, plain = self.options.target, Product.tactics(self)
+        self.options = replace(self.options, target=replace(target, multiprocessors=2))
+        on_hopper = replace(self, options=replace(self.options, target=arch_target("sm_90")))
+        large = on_hopper.team_tactics() if target.emulated or target.arch == 90 else []
+        large += on_hopper.stacks() if self.op.lines else []
+        return rng.sample(large, 1) + plain if large else plain
+
+    for template in (TeamProduct, StackedConv):
         monkeypatch.setattr(template, "tactics", tactics)
 
 

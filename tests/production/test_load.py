@@ -1,5 +1,6 @@
 """Many threads, many calls and many loads: nothing is mixed up, and nothing grows."""
 
+import ctypes
 import gc
 import os
 import subprocess
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 THREADS = 16
 MEBIBYTE = 1 << 20
+PR_SET_THP_DISABLE = 41
 
 
 def times_six(longest=1000, **options):
@@ -50,6 +52,10 @@ def saved(where, request):
 
 def usage(where):
     gc.collect()
+    # Memory that earlier tests freed would come and go: the allocator reuses it, and the kernel makes huge pages of it.
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    libc.malloc_trim(0)
     found = {"host": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")}
     if where != "cpu":
         from tensorkiln.runtime.cuda.driver import cu

@@ -36,7 +36,7 @@ def find_merges(steps: Sequence[Any], draft_of: Callable[[Template[Any]], Draft]
                 merges.append(WithPrologue(step.group, step.storage, step.options, before, step))
             if isinstance(before, Product) and _is_pair(before, step, readers, draft_of(step)):
                 merges.append(Pair(step.group, step.storage, step.options, before, step))
-    return [merge for merge in merges if merge.tactics() and is_safe(merge, draft_of(merge))]
+    return [merge for merge in merges if merge.tactics_by_name and is_safe(merge, draft_of(merge))]
 
 
 def with_best_merges(

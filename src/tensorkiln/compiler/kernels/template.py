@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tensorkiln.compiler.fusion import Group
@@ -45,6 +46,10 @@ class Template(ABC, Generic[Tactic]):
     @abstractmethod
     def tactics(self) -> list[Tactic]:
         """Those worth timing at the options' effort, with the likeliest first."""
+
+    @cached_property
+    def tactics_by_name(self) -> dict[str, Tactic]:
+        return {str(tactic): tactic for tactic in self.tactics()}
 
     @abstractmethod
     def draft(self, tactic: Tactic) -> Draft: ...

@@ -113,7 +113,7 @@ class Tuner:
 
     def _enter(self, template: Template[Any]) -> _Contest:
         if template not in self._entered:
-            contest = self._entered[template] = _Contest("", template, {str(x): x for x in template.tactics()})
+            contest = self._entered[template] = _Contest("", template, template.tactics_by_name)
             draft = contest.first_draft()
             extents = (*draft.grid, *template.group.domain, *(x for x in draft.arguments if isinstance(x, sizes.Expr)))
             shapes = [(sizes.typical(size), sizes.lowest(size), sizes.highest(size)) for size in extents]
