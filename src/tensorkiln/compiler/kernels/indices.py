@@ -14,6 +14,7 @@ from tensorkiln.plan.program import Buffer
 from tensorkiln.plan.sizes import Atom, Size
 
 ROWS, COLUMNS, FLAT = "[:, None]", "[None, :]", ""
+_ALIGNED = 16  # elements, which are whole vectors of any type
 Span = tuple[Size, Value]  # positions along one axis of a tile: as an index, and in the kernel
 Order = Callable[[Size], Size]  # which of a tile's positions each lane takes
 
@@ -202,6 +203,11 @@ class Indices:
         self, region: Region, index: Sequence[Size], value: Value, condition: Value | None = None, call: str = "store"
     ) -> None:
         pointer = self.code.pointer(region.buffer, region.dtype, region.access)
+        if isinstance(region.offset, int) and region.offset > 0 and region.offset % _ALIGNED == 0:
+            # As an argument, so that kernels which fill different parts of a concat are one to compile and time.
+            start = self.code.symbol(region.offset // _ALIGNED)
+            pointer = self.code.let(f"{{0}} + {{1}}.to(tl.int64) * {_ALIGNED}", pointer, start)
+            region = replace(region, offset=0)
         offset = self._offset(region, index)
         mask = self.mask(offset.tiles | value.tiles, condition)
         offset = self.spread(offset, value.tiles | (mask.tiles if mask else frozenset()))
