@@ -94,7 +94,7 @@ def build_all(folder, arch, seeds):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.production.memcheck", description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="each picks other tactics")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2, 3], help="each picks other tactics")
     parser.add_argument("--tool", default="memcheck", help="or racecheck, or synccheck")
     parser.add_argument("--run", type=Path, help="only run the engines in this folder")
     options = parser.parse_args()

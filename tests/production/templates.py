@@ -30,6 +30,12 @@ def transformer():
     return make_model(body, table=random_array(11, 72), gain=random_array(72), wo=random_array(40, 13), **weights)
 
 
+def folded_norm():
+    body = """g (float[N,192] x) => (y) {
+        p = MatMul(x, w) n = LayerNormalization(p, gain) q = MatMul(n, w) r = Add(q, n) y = MatMul(r, w) }"""
+    return make_model(body, w=random_array(192, 192) / 14, gain=1 + random_array(192) / 4)
+
+
 def squeeze_and_excite():
     body = """g (float[3,24,9,7] x) => (y) { d = Conv<group=24, pads=[1,1,1,1]>(x, wd) m = GlobalAveragePool(d)
         a = Conv(m, down) r = Relu(a) b = Conv(r, up) s = Sigmoid(b) g = Mul(d, s) y = Conv(g, down) }"""
@@ -56,6 +62,8 @@ def sized(model, **shapes):
 CASES = {
     "stem": lambda: (conv_model((2, 3, 22, 18), 40, (7, 7), strides=(2, 2), pads=(3, 3, 3, 3)), {}),
     "conv": lambda: sized(conv_model(("N", 64, 5, 7), 72, (3, 3), pads=(1, 1, 1, 1)), N=tk.Range(1, 1, 3)),
+    "lines": lambda: sized(conv_model(("N", 32, 8, 9), 24, (3, 3), pads=(1, 1, 1, 1)), N=tk.Range(1, 1, 3)),
+    "folded_norm": lambda: sized(folded_norm(), N=tk.Range(1, 9, 301)),
     "chain": lambda: sized(bottleneck(24, 200, "N", outputs="y, t"), N=tk.Range(1, 2, 5)),
     "gates": lambda: (squeeze_and_excite(), {}),
     "long_product": lambda: (one_node("3,4100", "y = MatMul(x, w)", w=random_array(4100, 35)), {"precision": "fp32"}),
@@ -93,9 +101,9 @@ def _replace_timing():
             self.options = replace(self.options, effort=3)
             found = list(own(self))
             _own.random.shuffle(found)
-            if _own.uses_tma and hasattr(self, "mapped_tactics"):  # which only large products would get
-                mapped = self.mapped_tactics()
-                return _own.random.sample(mapped, len(mapped)) + found
+            for family in _own.families:  # which only large products would get
+                if large := getattr(self, family, list)():
+                    return _own.random.sample(large, len(large)) + found
             return found
 
         template.tactics = tactics
@@ -105,9 +113,10 @@ def _replace_timing():
 
 
 def build_with_random_tactics(name, seed, arch):
-    """Of each three seeds, the second merges all the kernels that it can, and the third loads through TMA."""
+    """Of each four seeds, the second merges all the kernels that it can, and the last two take the large tactics."""
     _replace_timing()
     _own.random = random.Random(f"{name} {seed}")
-    _own.merges, _own.uses_tma = seed % 3 == 1, seed % 3 == 2 and int(arch[3:]) >= 90
+    mapped, teams = ["mapped_tactics"] * (int(arch[3:]) >= 90), ["team_tactics"] * (arch == "sm_90")
+    _own.merges, _own.families = seed % 4 == 1, [[], [], ["stacks", *mapped], teams][seed % 4]
     model, options = CASES[name]()
     return tk.build(model, arch=arch, cache_dir=None, **{"precision": "fp16", **options})
