@@ -9,6 +9,7 @@ import torch
 from benchmarks import report
 from benchmarks.case import TOLERANCES
 from benchmarks.chart import draw_chart
+from benchmarks.floor import WEIGHT_BYTES
 from benchmarks.models import HEADLINE, MODELS, UNTUNED
 from benchmarks.processes import run_cases
 from benchmarks.timing import METHOD
@@ -27,7 +28,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, epilog=METHOD)
     add = parser.add_argument
     add("--models", nargs="+", default=["headline"], choices=[*GROUPS, *HEADLINE, *UNTUNED])
-    add("--batches", nargs="+", type=positive, help="default: each model's own")
+    add("--batches", nargs="+", type=positive, help="default: each model's own, with 8 bits only at the largest")
     add("--precisions", nargs="*", default=["fp16"], choices=TOLERANCES, help="ours; none times only the peers")
     add("--peers", nargs="*", default=USUAL_PEERS, choices=[*USUAL_PEERS, "max-autotune"], help="the last is slow")
     add("--out", type=Path, default=Path("benchmark-results"), help="folder for results.json and chart.png")
@@ -41,15 +42,26 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def options_for(name: str, batch: int, options: argparse.Namespace) -> argparse.Namespace:
+    if options.batches or batch == max(MODELS[name].batches):
+        return options
+    precisions = [precision for precision in options.precisions if WEIGHT_BYTES[precision] > 1]
+    return argparse.Namespace(**vars(options) | {"precisions": precisions})
+
+
 def main() -> int:
     options = parse_options()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("The benchmarks need an NVIDIA GPU, and PyTorch sees none.")
     names = dict.fromkeys(name for choice in options.models for name in GROUPS.get(choice, [choice]))
-    cases = [(name, batch) for name in names for batch in options.batches or MODELS[name].batches]
+    cases = [
+        (name, batch, options_for(name, batch, options))
+        for name in names
+        for batch in options.batches or MODELS[name].batches
+    ]
     options.out.mkdir(parents=True, exist_ok=True)
     results = report.describe_run("benchmarks") | {"card": None, "method": METHOD, "cases": []}
-    for case in run_cases(cases, options):
+    for case in run_cases(cases):
         results["card"] = case.pop("card", results["card"])
         results["cases"].append(case)
         report.print_case(case)

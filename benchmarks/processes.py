@@ -20,15 +20,15 @@ from benchmarks.case import Case, describe_failure
 MOST_AT_ONCE = 10  # each process holds a CUDA context and a few copies of its model
 
 
-def run_cases(cases: list[tuple[str, int]], options: Namespace) -> Iterator[dict[str, Any]]:
+def run_cases(cases: list[tuple[str, int, Namespace]]) -> Iterator[dict[str, Any]]:
     cores = len(os.sched_getaffinity(0))
     at_once = min(cores, MOST_AT_ONCE)
     for first in range(0, len(cases), at_once):
         wave = cases[first : first + at_once]
-        print("Preparing " + ", ".join(f"{name} at {batch}" for name, batch in wave), flush=True)
+        print("Preparing " + ", ".join(f"{name} at {batch}" for name, batch, _ in wave), flush=True)
         with tempfile.TemporaryDirectory() as root:
             threads = max(cores // len(wave), min(cores, 2))
-            workers = [CaseProcess(name, batch, options, Path(root), threads) for name, batch in wave]
+            workers = [CaseProcess(*case, Path(root), threads) for case in wave]
             try:
                 failures = [worker.receive() for worker in workers]
                 for worker, failure in zip(workers, failures, strict=True):
