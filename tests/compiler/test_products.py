@@ -80,6 +80,16 @@ def test_a_shortcut_conv_joins_the_last_conv_of_its_block(tiling, device, monkey
     assert kernels.count("conv") == 1
 
 
+def test_summed_convs_of_one_image_or_none(device):
+    model = make_model(
+        "g (float[N,32,9] x) => (y) { r = Relu(x) a = Conv(r, w) b = Conv(x, v) y = Add(a, b) }",
+        w=random_array(48, 32, 1) / 6,
+        v=random_array(48, 32, 1, seed=1) / 6,
+    )
+    inputs = [{"x": random_array(batch, 32, 9)} for batch in (1, 0)]
+    assert check(model, inputs, device, "fp16", shapes={"N": tk.Range(0, 1, 1)}).count("conv") == 1
+
+
 @pytest.mark.parametrize(
     ("left", "right"),
     [

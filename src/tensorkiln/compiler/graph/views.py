@@ -42,7 +42,10 @@ def view(
     """
     shape = tuple(shape)
     source = tuple(index(*axes(shape)))
-    limits = [*zip(source, x.shape, strict=True), *(bounds(*axes(shape)) if bounds else ())]
+    # Its own axes are in range. For a size of 0 or 1, whose index is a plain 0, the bounds can't show that.
+    own = set(zip(axes(shape), shape, strict=True))
+    limits = [limit for limit in zip(source, x.shape, strict=True) if limit not in own]
+    limits += bounds(*axes(shape)) if bounds else ()
     return _view(x, shape, View(source, None, () if fill is None else indexing.undecided(limits), fill or 0))
 
 
