@@ -47,6 +47,15 @@ def test_a_size_that_the_graph_bounds(name, device):
         assert_matches(engine, model, {"x": random_array(3, 4), "p": np.array(p)})
 
 
+def test_a_range_between_integers_that_doubles_would_round(device):
+    model = model_with(CLIPPED + ENDS + "end = Add(a, late) y = Range(late, end, one)", low=0, late=2**55, high=64)
+    engine = tk.build(model, device=device, effort=0)
+    for length in (3, 9):
+        assert engine.run({"x": random_array(3, 4), "p": np.array([length, 0])})["y"].tolist() == [
+            2**55 + step for step in range(length)
+        ]
+
+
 def test_a_negative_size_is_an_error(device):
     engine = tk.build(model_with("n = Min(p, high) y = Tile(x, n)"), device=device, effort=0)
     with pytest.raises(tk.InputError, match="-2"):

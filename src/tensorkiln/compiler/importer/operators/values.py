@@ -116,9 +116,10 @@ def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int
     if known_values(delta) == [0]:
         raise ModelError("the step is 0")
     if not dtypes.is_float(start.dtype) and any(known_values(x) is None for x in (start, limit, delta)):
-        low, high, gap = (ops.cast(ops.reshape(x, ()), dtypes.FLOAT64) for x in (start, limit, delta))
-        steps = ops.positions([_step_count(low, high, gap)], 0)
-        return ops.reshape(start, ()) + ops.cast(steps, start.dtype) * ops.reshape(delta, ())
+        low, high, gap = (ops.cast(ops.reshape(x, ()), dtypes.INT64) for x in (start, limit, delta))
+        # Subtracted as integers, since a double would round ends past 2**53, such as times in nanoseconds.
+        count = _step_count(ops.cast(high - low, dtypes.FLOAT64), ops.cast(gap, dtypes.FLOAT64))
+        return ops.cast(low + ops.cast(ops.positions([count], 0), dtypes.INT64) * gap, start.dtype)
     if not dtypes.is_float(start.dtype):
         (first,), (end,), (step,) = (size_list(x, what) for x in (start, limit, delta))
         if sizes.lowest(step) < 0 < sizes.highest(step):
@@ -129,11 +130,11 @@ def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int
         return ops.cast(ops.iota([count], first + ops.axes((count,))[0] * step), start.dtype)
     exact = dtypes.computed_as(start.dtype)
     low, high, gap = (ops.cast(ops.reshape(x, ()), exact) for x in (start, limit, delta))
-    return ops.cast(low + ops.cast(ops.positions([_step_count(low, high, gap)], 0), exact) * gap, start.dtype)
+    return ops.cast(low + ops.cast(ops.positions([_step_count(high - low, gap)], 0), exact) * gap, start.dtype)
 
 
-def _step_count(low: Tensor, high: Tensor, gap: Tensor) -> Size:
-    return size_list(ops.apply("max", ops.apply("ceil", (high - low) / gap), 0), "the length of the range")[0]
+def _step_count(span: Tensor, gap: Tensor) -> Size:
+    return size_list(ops.apply("max", ops.apply("ceil", span / gap), 0), "the length of the range")[0]
 
 
 def _diagonal_numbers(shape: Shape) -> Tensor:
