@@ -15,7 +15,8 @@ from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft, Value, power_of_two
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Span
 from tensorkiln.compiler.kernels.matmul import Product
-from tensorkiln.compiler.kernels.product_tile import ProductTile, as_operand, load
+from tensorkiln.compiler.kernels.operands import as_operand, load
+from tensorkiln.compiler.kernels.product_tile import ProductTile
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes

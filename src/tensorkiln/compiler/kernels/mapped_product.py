@@ -13,14 +13,14 @@ from tensorkiln.compiler.kernels.indices import ROWS, Indices
 from tensorkiln.compiler.kernels.mapped_indices import MappedIndices, Window, as_matrix
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.operands import locate
 from tensorkiln.compiler.kernels.pieces import split
-from tensorkiln.compiler.kernels.product_tile import locate
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import TensorMap
 from tensorkiln.plan.sizes import Size
 
-_FIRST_ARCH = 90
+_FIRST_ARCH = 100  # sm_90 has tensor maps too, but `team_product` does better with them
 STEP_BYTES = 128  # of depth: the widest swizzle
 _LEAST_PRODUCTS = 1 << 31  # multiplications; smaller problems would not repay the time to compile
 _BAND = 8  # rows of tiles that go through a large weight together
@@ -161,6 +161,7 @@ class MappedProduct(Product):
             self.store(values, is_last=not isinstance(place, int) or (place + 1) * tactic.piece == tactic.n)
 
     def _each_piece(self, indices: Indices, tactic: MappedTiling, pieces: list[str]) -> Iterator[tuple[Size, str]]:
+        """Each piece's place, and the variable that holds it while its epilogue is written."""
         return enumerate(pieces)
 
     def _place(self, indices: Indices, tactic: MappedTiling, number: Size) -> tuple[Size, Size]:
@@ -169,9 +170,8 @@ class MappedProduct(Product):
         first, within = number // (tactic.band * columns) * tactic.band, number % (tactic.band * columns)
         height = sizes.maximum(sizes.minimum(downs - first, tactic.band), 1) if tactic.band > 1 else 1
         down, across = indices.render(first + within % height), indices.render(within // height)
-        return self.swept(indices, indices.variable("down", downs, down), downs), indices.variable(
-            "across", columns, across
-        )
+        swept = self.swept(indices, indices.variable("down", downs, down), downs)
+        return swept, indices.variable("across", columns, across)
 
     def _sum(self, code: Code, tactic: MappedTiling, row: Value, column: Value) -> str:
         """Maps read zeros past a matrix's edges, so nothing is masked."""

@@ -11,8 +11,9 @@ from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Indices, Order, Span
 from tensorkiln.compiler.kernels.matmul_tactics import Problem, Tiling
+from tensorkiln.compiler.kernels.operands import locate, tap_period
 from tensorkiln.compiler.kernels.pieces import Dealing
-from tensorkiln.compiler.kernels.product_tile import ProductTile, locate, tap_period
+from tensorkiln.compiler.kernels.product_tile import ProductTile
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.compiler.storage import Region
@@ -101,7 +102,8 @@ class Product(Template[Tiling]):
     def store(self, piece: Values, is_last: bool = True) -> None:
         """All pieces have the same statistics of rows. They go last, since their stores need an exchange."""
         of_rows = [store for store in self.group.stores if isinstance(store[0].op, RowStatistic)]
-        piece.store([store for store in self.group.stores if store not in of_rows] + of_rows * is_last)
+        others = [store for store in self.group.stores if store not in of_rows]
+        piece.store(others + of_rows if is_last else others)
 
     def _tiles(self, values: Values, tactic: Tiling, number: Size) -> list[ProductTile]:
         indices, n = values.indices, self.group.domain[2]

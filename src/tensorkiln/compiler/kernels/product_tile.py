@@ -1,93 +1,23 @@
-"""The main loop of a matrix product, and the loads that feed it."""
+"""The main loop of a matrix product."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from tensorkiln.compiler.graph import constants, dtypes, indexing
-from tensorkiln.compiler.graph.primitives import Arrange, Bound, Index, View
+from tensorkiln.compiler.graph import dtypes, indexing
+from tensorkiln.compiler.graph.primitives import Bound
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels.code import Value, type_name
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Span
+from tensorkiln.compiler.kernels.operands import as_operand, load, load_padded, locate, tap_period
 from tensorkiln.compiler.kernels.pieces import Dealing
 from tensorkiln.compiler.kernels.values import Values
-from tensorkiln.compiler.storage import Region, Storage
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
 _MOST_TAPS = 31  # one bit each in an int32
-_FILL_BYTES = 1 << 14  # each program reads its own part, since one line of L2 could not serve them all
-
-
-def fill_of(operand: Tensor) -> float:
-    source = indexing.through_views(operand, indexing.axes(operand.shape))[0]
-    return source.op.fill if isinstance(source.op, View) else 0
-
-
-def locate(storage: Storage, operand: Tensor, index: Index) -> tuple[Region, Size, tuple[Bound, ...]]:
-    """An operand is a view of memory, padded outside its bounds: nothing stands between loads and tensor cores."""
-    source, index, bounds = indexing.through_views(operand, index, fill_of(operand))
-    region = storage.region(source)
-    assert region is not None, operand
-    return region, region.address(index), bounds
-
-
-def tap_period(left: Tensor) -> int | None:
-    """For how many steps along k a padded operand stays inside or outside its bounds: a conv's channels."""
-    index = indexing.axes(left.shape)
-    bounds = indexing.through_views(left, index, fill_of(left))[2]
-    atoms = (atom for position, _ in bounds for atom in indexing.atoms(position))
-    divisors = [atom.operands[1] for atom in atoms if atom.kind == "div" and atom.operands[0] == index[2]]
-    return min((divisor for divisor in divisors if isinstance(divisor, int)), default=None)
-
-
-def load(values: Values, operand: Tensor, index: Index, tiles: frozenset[str], bounds: Sequence[Bound] = ()) -> Value:
-    region, address, own = locate(values.storage, operand, index)
-    inside = values.indices.holds((*own, *indexing.undecided(bounds)))
-    pointer = values.code.pointer(region.buffer, region.dtype, "read")
-    return _load_padded(values, operand, pointer, values.indices.render(address), inside, tiles)
-
-
-def _load_padded(
-    values: Values, operand: Tensor, pointer: Value, offset: Value, inside: Value | None, tiles: frozenset[str]
-) -> Value:
-    """Asynchronous copies pad only with zeros. For any other byte, they are pointed at a block that is full of it."""
-    code, indices, fill = values.code, values.indices, fill_of(operand)
-    if not fill or inside is None:
-        return indices.load_at(pointer, offset, inside, tiles)
-    # As words, for which the tuner's random data is zero: its tactics read different parts, and must agree.
-    words = values.storage.region(_block_of(fill))
-    assert words is not None
-    block = code.pointer(words.buffer, words.dtype, "read")
-    lanes, depth = indices.columns_among(tiles)
-    padding = code.let(
-        f"{{0}}.to({{1}}.dtype) + tl.program_id(0) % {_FILL_BYTES // depth} * {depth} + {{2}}", block, pointer, lanes
-    )
-    chosen = code.let("tl.where({0}, {1} + {2}, {3})", inside, pointer, offset, padding)
-    return indices.load_at(chosen, Value("0"), None, tiles)
-
-
-@functools.cache
-def _block_of(fill: float) -> Tensor:
-    words = constants.constant(np.full(_FILL_BYTES, fill, np.int8).view(np.int32))
-    return Tensor(Arrange((0,), words.dtype), (words,), words.shape, words.dtype)
-
-
-def as_operand(values: Values, left: Tensor, value: Value, inside: Value | None, tiles: frozenset[str]) -> Value:
-    """A computed tile that stands for `left`. Past the end of k it must be 0, since 0 * NaN is not."""
-    code, dtype = values.code, locate(values.storage, left, indexing.axes(left.shape))[0].dtype
-    if inside:
-        value = code.let("tl.where({0}, {1}, {2})", inside, value, values.literal(0, dtype))
-    if not tiles <= value.tiles:
-        value = code.let(
-            "tl.broadcast({0}, {1})[0]", value, values.indices.spread(values.literal(0, dtypes.INT32), tiles)
-        )
-    return code.let(f"maths.cast({{0}}, {type_name(dtype)})", value)
 
 
 @dataclass
@@ -185,7 +115,7 @@ class ProductTile:
             [self._inside(left, k, bounds), indices.holds(indexing.undecided([(k, left.shape[2])]))]
         )
         pointer = self.values.code.pointer(region.buffer, region.dtype, "read")
-        return _load_padded(self.values, left, pointer, indices.render(address), inside, tiles)
+        return load_padded(self.values, left, pointer, indices.render(address), inside, tiles)
 
     def _compute_left(self, left: Tensor, k: Size, tiles: frozenset[str]) -> Value:
         bounds = indexing.undecided([(k, left.shape[2])])
