@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.compiler.graph import dtypes, indexing, ops
 from tensorkiln.compiler.graph.primitives import Arrange, Elementwise, Index, MatMul, Reduce
 from tensorkiln.compiler.graph.tensor import Tensor
-from tensorkiln.compiler.passes.patterns import is_reshape, operands_of, scaled, with_number
+from tensorkiln.compiler.passes.patterns import is_reshape, operands_of, scaled, with_number, with_row
 from tensorkiln.compiler.ranges import function_of
 from tensorkiln.plan import sizes
 
@@ -67,14 +67,6 @@ def as_reader(product: Tensor) -> Reader | None:
         else:
             break
         y = step[0]
-    return None
-
-
-def with_row(tensor: Tensor, function: str) -> tuple[Tensor, np.ndarray] | None:
-    """(x, c), if `tensor` is function(x, c) or function(c, x), for a constant that is the same in all rows."""
-    for x, other in itertools.permutations(operands_of(tensor, function), 2):
-        if x.shape == tensor.shape and other.value is not None and set(other.shape[:-1]) <= {1}:
-            return x, other.value.astype(np.float32).reshape(-1)
     return None
 
 

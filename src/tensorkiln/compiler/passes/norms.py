@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -28,11 +28,12 @@ from tensorkiln.compiler.graph.primitives import (
     RunMoment,
     View,
 )
-from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_of, scope
+from tensorkiln.compiler.graph.tensor import Graph, Tensor, origins_of, scope
 from tensorkiln.compiler.kernels.code import power_of_two
 from tensorkiln.compiler.layout import rough_layouts
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.passes.norm_patterns import Norm, Reader, as_reader, with_row
+from tensorkiln.compiler.passes.biases import with_one_bias
+from tensorkiln.compiler.passes.norm_patterns import Norm, Reader, as_reader
 from tensorkiln.compiler.passes.patterns import is_reshape
 from tensorkiln.plan import sizes
 
@@ -54,21 +55,27 @@ class _Fold:
 
 def fold_norms(graph: Graph, options: Options) -> Graph:
     folds = {fold.norm.result: fold for fold in _find_folds(graph, options)}
-    users = graph.users()
-    sums = {x for fold in folds.values() for x in fold.residuals}
-    for reader in (reader for fold in folds.values() for reader in fold.readers):
-        results = [reader.product]
-        for result in results:  # which grows
-            results += [user for user in users[result] if user and is_reshape(user)]
-            sums.update(filter(None, users[result]))
+    sums = _after_new_biases(folds.values(), graph.users())
     new: dict[Tensor, Tensor] = {}
 
     def rule(tensor: Tensor, original: Tensor) -> Tensor:
         if fold := folds.get(original):
             new.update(_folded(fold, new[fold.norm.x], options))
-        return new.setdefault(original, (original in sums and _with_one_bias(tensor)) or tensor)
+        return new.setdefault(original, (original in sums and with_one_bias(tensor)) or tensor)
 
     return graph.rewritten(rule) if folds else graph
+
+
+def _after_new_biases(folds: Iterable[_Fold], users: Mapping[Tensor, list[Tensor | None]]) -> set[Tensor]:
+    """The tensors in which a norm's shift may meet a product's own bias."""
+    found: set[Tensor] = set()
+    for fold in folds:
+        found.update(fold.residuals)
+        results = [reader.product for reader in fold.readers]
+        for result in results:  # which grows
+            results += [user for user in users[result] if user and is_reshape(user)]
+            found.update(filter(None, users[result]))
+    return found
 
 
 def _find_folds(graph: Graph, options: Options) -> list[_Fold]:
@@ -87,7 +94,7 @@ def _find_folds(graph: Graph, options: Options) -> list[_Fold]:
 
     def is_foldable(fold: _Fold) -> bool:
         x = fold.norm.x
-        if x not in home or not holds_rows(home[x], x) or not _run(x, options) or not _trace(fold, users, home):
+        if x not in home or not holds_rows(home[x], x) or not _run_length(x, options) or not _trace(fold, users, home):
             return False
         is_large = sizes.typical(x.size) > _MOST_IN_WINDOWS * options.target.multiprocessors
         if is_large and not isinstance(home[x].root.op, MatMul):
@@ -125,7 +132,8 @@ def _type_of(reader: Reader) -> np.dtype | None:
     return precision.STORED_AS.get(reader.product.op.precision)  # type: ignore[attr-defined]
 
 
-def _run(x: Tensor, options: Options) -> int | None:
+def _run_length(x: Tensor, options: Options) -> int | None:
+    """How many columns each moment covers, if the rows part into long enough runs."""
     length, share = sizes.highest(x.shape[-1]), sizes.typical(x.size) / options.target.multiprocessors
     wanted = max(next(run for most, run in _RUNS if share <= most), power_of_two(length) // _MOST_RUNS)
     # Products with short rows have no tactics with tensor maps, and the others' epilogues take 32 columns at a time.
@@ -143,7 +151,7 @@ def _folded_weights(reader: Reader) -> np.ndarray:
 
 def _folded(fold: _Fold, x: Tensor, options: Options) -> dict[Tensor, Tensor]:
     """What stands for the norm's result and for each product that reads it."""
-    norm, run, dtype = fold.norm, _run(x, options), _type_of(fold.readers[0])
+    norm, run, dtype = fold.norm, _run_length(x, options), _type_of(fold.readers[0])
     assert run and dtype
     count = sizes.highest(x.shape[-1]) // run
     moments = [
@@ -191,21 +199,3 @@ def _rows(x: Tensor, reader: Reader) -> Tensor:
     return ops.view(
         x, (*shape[:2], x.shape[-1]), lambda *at: (*indexing.bind(reader.rows, ops.axes(shape)[:2], at[:2]), at[2])
     )
-
-
-def _with_one_bias(total: Tensor) -> Tensor | None:
-    """(a + b) + (c + d) = a + c + (b + d), for constant rows b and d: one load less in an epilogue."""
-
-    def parted(x: Tensor) -> tuple[Tensor, np.ndarray] | None:
-        if is_reshape(x) and x.shape[-1:] == x.inputs[0].shape[-1:] and (inner := parted(x.inputs[0])):
-            return ops.reshape(inner[0], x.shape), inner[1]
-        return with_row(x, "add")
-
-    if dtypes.computed_as(total.dtype) != dtypes.FLOAT32:
-        return None
-    with scope(origins=origins_of([*ancestors(total.inputs, lambda x: not is_reshape(x)), total])):
-        if (outer := with_row(total, "add")) and (inner := parted(outer[0])):
-            return inner[0] + (inner[1] + outer[1])
-        if total.op == Elementwise("add") and (a := parted(total.inputs[0])) and (b := parted(total.inputs[1])):
-            return a[0] + (a[1] + b[1]) + b[0]
-    return None

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+
+import numpy as np
+
 from tensorkiln.compiler.graph import dtypes, indexing, ops
 from tensorkiln.compiler.graph.primitives import Elementwise, View
 from tensorkiln.compiler.graph.tensor import Tensor
@@ -19,6 +23,14 @@ def with_number(tensor: Tensor, function: str) -> tuple[Tensor, float] | None:
     for x, other in (operands, operands[::-1])[: 2 if function in ("add", "mul") else 1] if operands else ():
         if x.shape == tensor.shape and (number := ops.uniform_value(other)) is not None:
             return x, number
+    return None
+
+
+def with_row(tensor: Tensor, function: str) -> tuple[Tensor, np.ndarray] | None:
+    """(x, c), if `tensor` is function(x, c) or function(c, x), for a constant that is the same in all rows."""
+    for x, other in itertools.permutations(operands_of(tensor, function), 2):
+        if x.shape == tensor.shape and other.value is not None and set(other.shape[:-1]) <= {1}:
+            return x, other.value.astype(np.float32).reshape(-1)
     return None
 
 
