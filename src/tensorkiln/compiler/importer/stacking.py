@@ -54,9 +54,8 @@ def driven(
 
     def turn(number: Size, carried: Sequence[Tensor]) -> tuple[Size, Sequence[Tensor], Sequence[Tensor]]:
         # A concat drops an empty vector, which leaves only what is new.
-        given = {place: full([0], 0, initial[place].dtype) for place in appended} | dict(
-            zip(kept, carried, strict=True)
-        )
+        given = {place: full([0], 0, initial[place].dtype) for place in appended}
+        given.update(zip(kept, carried, strict=True))
         again, following, stacked = body(number, [given[place] for place in range(len(initial))])
         pieces = [
             ops.move_axis(following[place], axis_of(axis, following[place].rank), 0) for place, axis in appended.items()

@@ -65,9 +65,8 @@ class Reduction(Template[Rows]):
         values = self.start()
         kept, reduced = self._axes
         programs = sizes.ceil_div(self.extent(kept), tactic.rows)
-        row, rows = values.indices.tile(
-            "row", self.extent(kept), self.program(values.indices, programs), tactic.rows, ROWS
-        )
+        program = self.program(values.indices, programs)
+        row, rows = values.indices.tile("row", self.extent(kept), program, tactic.rows, ROWS)
         held = None
         if sizes.highest(self.extent(reduced)) <= tactic.depth and sizes.lowest(self.extent(reduced)) > 0:
             held = values.indices.tile("k", self.extent(reduced), 0, tactic.depth, COLUMNS)

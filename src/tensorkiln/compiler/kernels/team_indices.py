@@ -27,6 +27,8 @@ class FetcherIndices(Indices):
 
 
 class TeamIndices(MappedIndices):
+    """Matrices come in through inlets, and leave through outlets or through the room of an inlet's used piece."""
+
     def __init__(self, code: Code) -> None:
         super().__init__(code)
         self.inlets: dict[Value, int] = {}  # the maps that are read, with the bytes of an element
@@ -60,5 +62,6 @@ class TeamIndices(MappedIndices):
 
 
 def _place(name: Value, dtype: np.dtype, maps: dict[Value, int]) -> int:
+    """The map's number among `maps`, which it joins if it is new."""
     maps[name] = dtype.itemsize
     return list(maps).index(name)

@@ -179,10 +179,13 @@ class TeamProduct(MappedProduct):
             self._write_epilogue(values, indices, tactic, "total", down, across)
 
     def _each_piece(self, indices: Indices, tactic: MappedTiling, pieces: list[str]) -> Iterator[tuple[Size, str]]:
+        if not isinstance(tactic, Teams):
+            yield from super()._each_piece(indices, tactic, pieces)
+            return
         code = indices.code
-        for piece in pieces if isinstance(tactic, Teams) else ():
+        for piece in pieces:
             code.line(f"{piece} = teams.as_sums({piece})")
-        if not isinstance(tactic, Teams) or not tactic.loops:
+        if not tactic.loops:
             yield from enumerate(pieces)
             return
         with code.block(f"for place in range({len(pieces)}):"):

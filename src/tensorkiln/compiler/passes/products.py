@@ -88,9 +88,8 @@ def _conv(tensor: Tensor, op: Conv, mode: str) -> Tensor:
         inputs[0], weights, op, space = aligned(inputs[0], weights, op, space)
     rank, groups = len(space), op.groups
     lefts = [_unfolded(x, space, weights.shape[2:], op, mode) for x in inputs]
-    rows = ops.reshape(
-        ops.move_axis(weights, 1, -1), (groups, weights.shape[0] // groups, sizes.product(weights.shape[1:]))
-    )
+    columns, depth = weights.shape[0] // groups, sizes.product(weights.shape[1:])
+    rows = ops.reshape(ops.move_axis(weights, 1, -1), (groups, columns, depth))
     taps = sizes.highest(weights.shape[2])
     overlaps = taps > op.strides[0] and op.dilations[0] == 1
     lines = Lines(space[0], sizes.product(space[1:]), taps, op.strides[0]) if overlaps else None

@@ -29,9 +29,8 @@ def aligned(x: Tensor, weights: Tensor, op: Conv, space: Shape) -> Aligned:
     channels = sizes.highest(x.shape[1])
     # A copy pays where loads would be narrow, or where there has to be one anyway.
     is_awkward = channels % _VECTOR != 0 and (channels < _VECTOR or channels % 2 == 1 or isinstance(x.op, Input))
-    if (
-        not is_awkward or sizes.highest(sizes.product(x.shape[2:])) == 1
-    ):  # squeeze-and-excite has less work than a launch
+    is_one_pixel = sizes.highest(sizes.product(x.shape[2:])) == 1  # as in squeeze-and-excite: less work than a launch
+    if not is_awkward or is_one_pixel:
         return Aligned(x, weights, op, space)
     vector = 2 * _VECTOR if x.dtype.itemsize == 1 else _VECTOR
     if channels < _VECTOR and set(op.dilations) == {1}:
@@ -47,7 +46,8 @@ def _as_lines(x: Tensor, weights: Tensor, op: Conv, space: Shape, vector: int) -
     """Each line of the image, with all its channels, becomes a run of numbers in an image of one channel.
 
     Lines within one stride of each other are interleaved. A window covers as many neighbouring results as let each one
-    start on a whole vector, so loads are wide and little of what they bring is padding.
+    start on a whole vector, so loads are wide and little of what they bring is padding. Its weights are 0 for what
+    a result should not see, so NaN there spreads to it.
     """
     (filters, channels, *taps, last_taps), (*strides, stride) = map(sizes.highest, weights.shape), op.strides
     blocks = [step if step <= count else 1 for step, count in zip(strides, taps, strict=True)]
@@ -65,7 +65,7 @@ def _as_lines(x: Tensor, weights: Tensor, op: Conv, space: Shape, vector: int) -
     def bounds(*at: Size) -> list[tuple[Size, Size]]:
         return [(at[-1] % pitch, used)]
 
-    new_taps = [-(-count // block) for count, block in zip(taps, blocks, strict=True)]
+    new_taps = [math.ceil(count / block) for count, block in zip(taps, blocks, strict=True)]
     new_taps.append(_round_up(((pixels - 1) * stride + last_taps) * pitch, 2 * vector))
     new_strides = (*(step // block for step, block in zip(strides, blocks, strict=True)), pixels * stride * pitch)
     space, unpadded = (*space[:-1], space[-1] // pixels), (0,) * len(space)
@@ -82,4 +82,4 @@ def _as_lines(x: Tensor, weights: Tensor, op: Conv, space: Shape, vector: int) -
 
 
 def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
+    return math.ceil(count / unit) * unit
