@@ -7,10 +7,12 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.compiler import merging
+from tensorkiln.compiler.kernels.chain import Chain, Chunks
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
 from tensorkiln.compiler.kernels.pointwise import Pointwise, Tile
 from tensorkiln.plan.program import Pointer
+from tensorkiln.runtime.devices import gpu_target
 from tests.compiler.test_eight_bits import qdq, quantized_model, weights
 from tests.compiler.tools import check, conv_model, force, generated_ptx, use_gpu_tactics, use_merges
 from tests.support import make_model, random_array
@@ -25,11 +27,11 @@ def filters(count, channels, taps=1):
     return random_array(count, channels, taps, taps) / np.float32(np.sqrt(channels) * taps)
 
 
-def bottleneck(narrow=32, wide=96, batch="2", shortcut="s = Add(c, r)", outputs="y"):
+def bottleneck(narrow=32, wide=96, batch="2", shortcut="s = Add(c, r)", outputs="y", before="", after=""):
     return make_model(
         f"""g (float[{batch},{narrow},5,7] x, float[{batch},{wide},5,7] r) => ({outputs}) {{
-            a = Conv<pads=[1,1,1,1]>(x, w3, bias) b = Relu(a) c = Conv(b, up) {shortcut} t = Relu(s)
-            d = Conv(t, down, bias) y = Sigmoid(d) }}""",
+            {before} a = Conv<pads=[1,1,1,1]>(x, w3, bias) b = Relu(a) c = Conv(b, up) {shortcut} t = Relu(s)
+            d = Conv(t, down, bias) y = Sigmoid(d) {after} }}""",
         w3=filters(narrow, narrow, 3),
         up=filters(wide, narrow),
         side=filters(wide, wide),
@@ -49,6 +51,17 @@ def products(kernels):
 @pytest.mark.parametrize(("narrow", "wide"), [(32, 96), (24, 200), (64, 64)])
 def test_three_products_in_one_kernel(narrow, wide, times, device):
     model = bottleneck(narrow, wide, "n", outputs="y, t")
+    cases = [inputs(narrow, wide, batch) for batch in (1, 5)]
+    assert products(check(model, cases, device, "fp16", shapes={"n": tk.Range(1, 2, 5)})) == ["conv_chain"]
+
+
+@pytest.mark.parametrize(("narrow", "wide", "chunk"), [(32, 96, 32), (24, 200, 64), (64, 64, 64)])
+def test_chains_through_tensor_maps(narrow, wide, chunk, times, device, monkeypatch):
+    if device == "cuda" and gpu_target(0).arch < 90:
+        pytest.skip("needs sm_90 or later")
+    force(monkeypatch, Chain, Chunks(128, chunk, 8, 3, mapped=True))
+    # The softmaxes keep the residual and the middle's result in the arena.
+    model = bottleneck(narrow, wide, "n", "s = Add(c, q)", "y, z", "q = Softmax<axis=1>(r)", "z = Softmax<axis=1>(t)")
     cases = [inputs(narrow, wide, batch) for batch in (1, 5)]
     assert products(check(model, cases, device, "fp16", shapes={"n": tk.Range(1, 2, 5)})) == ["conv_chain"]
 

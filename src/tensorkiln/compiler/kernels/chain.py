@@ -14,14 +14,18 @@ from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft, Value, power_of_two
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Span
+from tensorkiln.compiler.kernels.mapped_indices import MappedIndices, Window
+from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.operands import as_operand, load
 from tensorkiln.compiler.kernels.product_tile import ProductTile
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
+from tensorkiln.plan.program import TensorMap
 
 WIDEST_HELD = 256  # columns that fit in registers
+_FIRST_MAPPING_ARCH = 90
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,14 @@ class Chunks:
     warps: int
     stages: int  # of the loop over chunks
     most_registers: int | None = None
+    mapped: bool = False  # whether weights, and the middle's results and residuals, move through tensor maps
+
+    def weights_of(self, product: Product) -> TensorMap | None:
+        return product.right_matrix if self.mapped and isinstance(product, MappedProduct) else None
 
     def __str__(self) -> str:
         limit = f" registers={self.most_registers}" if self.most_registers else ""
-        return f"{self.rows}x{self.chunk} warps={self.warps} stages={self.stages}{limit}"
+        return "tma " * self.mapped + f"{self.rows}x{self.chunk} warps={self.warps} stages={self.stages}{limit}"
 
 
 _TACTICS = (
@@ -69,6 +77,9 @@ _TACTICS = (
     Chunks(128, 64, 8, 2),
     Chunks(64, 32, 4, 3),
 )
+
+
+_TIMED = (2, 2, 5, 10)  # by effort
 
 
 @dataclass(eq=False)
@@ -89,10 +100,14 @@ class Chain(Template[Chunks]):
             if tactic.chunk >= self.middle.run
             and tactic.rows * (widest + tactic.chunk) / (32 * tactic.warps) <= 0.65 * (tactic.most_registers or 255)
         ]
-        return list(dict.fromkeys(tactics))[: (3, 3, 6, 10)[self.options.effort]]
+        tactics = list(dict.fromkeys(tactics))
+        mapped = [replace(tactic, mapped=True) for tactic in tactics if self.options.target.arch >= _FIRST_MAPPING_ARCH]
+        return [*tactics[: _TIMED[self.options.effort]], *mapped[: _TIMED[self.options.effort] - 1]]
 
     def draft(self, tactic: Chunks) -> Draft:
         values = self.start()
+        if tactic.mapped:
+            values.indices = MappedIndices(values.code)
         code, indices, (_, m, n) = values.code, values.indices, self.group.domain
         programs, chunks = sizes.ceil_div(m, tactic.rows), sizes.ceil_div(n, tactic.chunk)
         rows = indices.tile("m", m, self.program(indices, programs), tactic.rows, ROWS)
@@ -104,9 +119,14 @@ class Chain(Template[Chunks]):
             last.start()
         with code.block(f"for chunk in tl.range(0, {chunks}, num_stages={tactic.stages}):"):
             chunk = indices.variable("chunk", chunks, code.here("chunk"))
-            tile = ProductTile(
-                values, 0, rows, indices.tile("n", n, chunk, tactic.chunk, COLUMNS), (tactic.rows, tactic.chunk)
-            )
+            columns, shape = indices.tile("n", n, chunk, tactic.chunk, COLUMNS), (tactic.rows, tactic.chunk)
+            tile = ProductTile(values, 0, rows, columns, shape, weights=tactic.weights_of(self.middle))
+            if isinstance(indices, MappedIndices):
+                corner, tiles = (
+                    (indices.covered_by(rows[0])[0], indices.covered_by(columns[0])[0]),
+                    rows[1].tiles | columns[1].tiles,
+                )
+                indices.window = Window((rows[0], columns[0]), (m, n), corner, shape, tactic.chunk, 0, tiles)
             tile.start()
             depths = [left.shape[2] for left in self.group.root.inputs[:-1]]
             for a, depth, start in zip(held, depths, itertools.accumulate(depths, initial=0), strict=False):
@@ -120,6 +140,8 @@ class Chain(Template[Chunks]):
             code.next_stage()
             code.stop_hoisting()
             last.values.store(last.values.group.stores)
+        if isinstance(indices, MappedIndices) and indices.has_stored:
+            code.line("maths.wait_for_tile_stores()")
         draft = code.finish(f"{self.middle.op.kind}_chain", [programs], tactic.warps, stages=3)
         return replace(draft, most_registers=tactic.most_registers)
 
@@ -140,7 +162,14 @@ class Chain(Template[Chunks]):
     def _whole_tile(self, product: Product, values: Values, rows: Span, tactic: Chunks) -> ProductTile:
         n = product.group.domain[2]
         columns = values.indices.tile("n", n, 0, self._width(n), COLUMNS)
-        return ProductTile(values.beside(product.group), 0, rows, columns, (tactic.rows, self._width(n)))
+        return ProductTile(
+            values.beside(product.group),
+            0,
+            rows,
+            columns,
+            (tactic.rows, self._width(n)),
+            weights=tactic.weights_of(product),
+        )
 
     def _width(self, extent: sizes.Size) -> int:
         return max(power_of_two(sizes.highest(extent)), 32 // self.middle.right.dtype.itemsize)

@@ -48,7 +48,15 @@ class Indices:
         self._lanes[name] = value = self.code.define(name, self._lane_text(block, orientation), 0, frozenset([name]))
         if orientation == COLUMNS:
             self._column_counts[name] = block
-        return self.variable("lane", block, value), value
+        lane = self.variable("lane", block, value)
+        self.spans[lane] = 0, block
+        return lane, value
+
+    def covered_by(self, positions: Size) -> tuple[Value, int]:
+        """The first of some consecutive positions along one tile axis, and how many they are."""
+        (variable,) = (x for x in map(sizes.of_atom, sizes.variables(positions)) if x in self.spans)
+        start, count = self.spans[variable]
+        return self.render(positions - variable + start), count
 
     def _lane_text(self, block: int, orientation: str) -> str:
         return f"tl.arange(0, {block}){orientation}"

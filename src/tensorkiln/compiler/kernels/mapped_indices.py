@@ -47,7 +47,7 @@ class Window:
 class MappedIndices(Indices):
     """Accesses to just the `window` of a matrix in the arena go through a map, and all others through pointers."""
 
-    window: Window
+    window = Window((0, 0), (0, 0), (Value("0"), Value("0")), (0, 0), 0, 0, frozenset())  # covers nothing
 
     def __init__(self, code: Code) -> None:
         super().__init__(code)
@@ -86,6 +86,11 @@ class MappedIndices(Indices):
 
     def _matrix(self, region: Region, index: Sequence[Size]) -> TensorMap | None:
         # The maps of inputs and outputs would have to be made again for each run.
-        if region.buffer.space != "arena" or region.dtype == dtypes.BOOL or region.dtype.itemsize > 4:
+        if (
+            not self.window.tiles
+            or region.buffer.space != "arena"
+            or region.dtype == dtypes.BOOL
+            or region.dtype.itemsize > 4
+        ):
             return None
         return as_matrix(region, region.address(tuple(index)), self.window.position, self.window.extents)

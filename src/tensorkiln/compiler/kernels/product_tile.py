@@ -15,6 +15,7 @@ from tensorkiln.compiler.kernels.operands import as_operand, load, load_padded, 
 from tensorkiln.compiler.kernels.pieces import Dealing
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
+from tensorkiln.plan.program import TensorMap
 from tensorkiln.plan.sizes import Size
 
 _MOST_TAPS = 31  # one bit each in an int32
@@ -31,6 +32,7 @@ class ProductTile:
     shape: tuple[int, int]
     dealing: Dealing | None = None  # of `rows` and `columns`
     pieces: Sequence[tuple[Span, Span]] = ()  # their rows and columns in order, if these were dealt
+    weights: TensorMap | None = None  # [n, k], to load the right operand through
 
     def __post_init__(self) -> None:
         self.root = self.values.group.root
@@ -46,15 +48,19 @@ class ProductTile:
 
     def add(self, a: Value, k: Span, bounds: Sequence[Bound] = ()) -> None:
         """Add `a` times the right operand's rows `k`."""
-        b = load(
-            self.values,
-            self.root.inputs[-1],
-            (self.batch, k[0], self.columns[0]),
-            k[1].tiles | self.columns[1].tiles,
-            bounds,
-        )
+        b = self._load_right(k, bounds)
         precision = "tf32x3" if self.root.op.precision == "fp32" else "tf32"  # type: ignore[attr-defined]
         self.values.code.line(f'{self.total} = maths.dot({a}, {b}, {self.total}, "{precision}")')
+
+    def _load_right(self, k: Span, bounds: Sequence[Bound]) -> Value:
+        values, right, (column, columns) = self.values, self.root.inputs[-1], self.columns
+        if not self.weights:
+            return load(values, right, (self.batch, k[0], column), k[1].tiles | columns.tiles, bounds)
+        corner, shape = zip(*map(values.indices.covered_by, (column, k[0])), strict=True)
+        dtype = locate(values.storage, right, indexing.axes(right.shape))[0].dtype
+        return values.code.let(
+            "{0}.load([{1}, {2}]).T", values.code.tensor_map(self.weights, dtype, shape, "read"), *corner
+        )
 
     def finish(self) -> list[Values]:
         """What to write the epilogue with, for each piece."""
