@@ -63,6 +63,17 @@ def test_convs_gather_their_pixels(number, device, monkeypatch):
     assert taken
 
 
+def test_a_transposed_operand_is_left_to_plain_tactics(device, monkeypatch):
+    taken = use_teams(monkeypatch, 0)
+    model = make_model(
+        "g (float[2,32,128] x) => (y) { p = MatMul(w, x) t = Transpose<perm=[0,2,1]>(p) y = MatMul(t, v) }",
+        w=matrix(64, 32),
+        v=matrix(64, 128),
+    )
+    check(model, {"x": random_array(2, 32, 128)}, device, "fp16")
+    assert not taken
+
+
 def test_a_folded_norm(device, monkeypatch):
     taken = use_teams(monkeypatch, 0)
     model = make_model(

@@ -144,12 +144,10 @@ def _ready_source(tensor: Tensor, wanted: Arrange, layouts: Layouts) -> Tensor |
             else None
         )
     width = VECTOR_BYTES // wanted.dtype.itemsize
-    return source if any(_loads_vectors(tensor, axis, address, bounds, width) for axis in wanted.vector_axes) else None
+    return source if any(loads_vectors(tensor, axis, address, bounds, width) for axis in wanted.vector_axes) else None
 
 
-def _loads_vectors(
-    tensor: Tensor, axis: int, address: sizes.Size, bounds: Sequence[indexing.Bound], width: int
-) -> bool:
+def loads_vectors(tensor: Tensor, axis: int, address: sizes.Size, bounds: Sequence[indexing.Bound], width: int) -> bool:
     """Whether elements come in aligned runs along `axis`, as far as its length allows."""
     extent = tensor.shape[axis]
     if extent == 1:

@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tensorkiln.compiler.graph import dtypes
+from tensorkiln.compiler.graph import dtypes, indexing
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft, type_name
 from tensorkiln.compiler.kernels.indices import ROWS, Indices
 from tensorkiln.compiler.kernels.mapped_product import STEP_BYTES, MappedProduct, MappedTiling
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
+from tensorkiln.compiler.kernels.operands import locate
 from tensorkiln.compiler.kernels.product_tile import ProductTile
 from tensorkiln.compiler.kernels.team_indices import FetcherIndices, TeamIndices
 from tensorkiln.compiler.kernels.values import Values
+from tensorkiln.compiler.layout import loads_vectors
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
@@ -27,6 +29,7 @@ _LEAST_PRODUCTS = 1 << 30  # multiplications; in less, teams don't make up for t
 _PIECE = 64
 _LEAST_STAGES, _MOST_STAGES = 3, 8
 _BARRIER_BYTES = 1024
+_LEAST_COPY_BYTES = 4  # of an asynchronous copy
 _TIMED = (0, 2, 4, 12)  # by effort
 _TILES = ((128, 128), (64, 256), (128, 64), (64, 128), (256, 64))
 _TEAMS = 2
@@ -62,7 +65,7 @@ class TeamProduct(MappedProduct):
         """All that can compute this product, whatever its size."""
         problem = self.problem()
         k = matmul_tactics.step_depth(problem, STEP_BYTES)
-        if not self.right_matrix or problem.run > _PIECE or k * problem.itemsize < STEP_BYTES // 2:
+        if not self._can_fetch() or problem.run > _PIECE or k * problem.itemsize < STEP_BYTES // 2:
             return []
         tactics = []
         for m, n in _TILES:
@@ -75,6 +78,14 @@ class TeamProduct(MappedProduct):
             for tactic in tactics
             if self._stages(tactic, max(tactic.n * self.residual_bytes, _PIECE * problem.stored_bytes)) >= _LEAST_STAGES
         ]
+
+    def _can_fetch(self) -> bool:
+        """The right operand comes by a map. Left ones must lie in runs along the depth, as transposes don't."""
+        width = _LEAST_COPY_BYTES // self.right.dtype.itemsize
+        return bool(self.right_matrix) and all(
+            loads_vectors(left, 2, *locate(self.storage, left, indexing.axes(left.shape))[1:], width)
+            for left in self.group.root.inputs[:-1]
+        )
 
     def _cycles(self, tactic: Teams) -> float:
         """Roughly, and only to rank them."""
