@@ -14,8 +14,8 @@ from tensorkiln.compiler.kernels.chain import WIDEST_HELD, Chain, Link
 from tensorkiln.compiler.kernels.code import Draft
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.merged_products import Pair, WithPrologue
+from tensorkiln.compiler.kernels.operands import locate
 from tensorkiln.compiler.kernels.pointwise import Pointwise
-from tensorkiln.compiler.kernels.product_tile import locate
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Buffer, If, Loop, Pointer, walk

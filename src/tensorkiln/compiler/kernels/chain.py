@@ -14,7 +14,7 @@ from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft, Value, power_of_two
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Span
-from tensorkiln.compiler.kernels.mapped_indices import MappedIndices, Window
+from tensorkiln.compiler.kernels.mapped_indices import MappedIndices
 from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.operands import as_operand, load
@@ -122,11 +122,7 @@ class Chain(Template[Chunks]):
             columns, shape = indices.tile("n", n, chunk, tactic.chunk, COLUMNS), (tactic.rows, tactic.chunk)
             tile = ProductTile(values, 0, rows, columns, shape, weights=tactic.weights_of(self.middle))
             if isinstance(indices, MappedIndices):
-                corner, tiles = (
-                    (indices.covered_by(rows[0])[0], indices.covered_by(columns[0])[0]),
-                    rows[1].tiles | columns[1].tiles,
-                )
-                indices.window = Window((rows[0], columns[0]), (m, n), corner, shape, tactic.chunk, 0, tiles)
+                indices.cover(rows, columns, (m, n))
             tile.start()
             depths = [left.shape[2] for left in self.group.root.inputs[:-1]]
             for a, depth, start in zip(held, depths, itertools.accumulate(depths, initial=0), strict=False):
@@ -162,14 +158,8 @@ class Chain(Template[Chunks]):
     def _whole_tile(self, product: Product, values: Values, rows: Span, tactic: Chunks) -> ProductTile:
         n = product.group.domain[2]
         columns = values.indices.tile("n", n, 0, self._width(n), COLUMNS)
-        return ProductTile(
-            values.beside(product.group),
-            0,
-            rows,
-            columns,
-            (tactic.rows, self._width(n)),
-            weights=tactic.weights_of(product),
-        )
+        shape, weights = (tactic.rows, self._width(n)), tactic.weights_of(product)
+        return ProductTile(values.beside(product.group), 0, rows, columns, shape, weights=weights)
 
     def _width(self, extent: sizes.Size) -> int:
         return max(power_of_two(sizes.highest(extent)), 32 // self.middle.right.dtype.itemsize)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.compiler.graph import dtypes
 from tensorkiln.compiler.kernels.code import Code, Value, is_wide, type_name
-from tensorkiln.compiler.kernels.indices import Indices
+from tensorkiln.compiler.kernels.indices import Indices, Span
 from tensorkiln.compiler.kernels.pieces import split
 from tensorkiln.compiler.storage import Region
 from tensorkiln.plan import sizes
@@ -53,6 +53,12 @@ class MappedIndices(Indices):
         super().__init__(code)
         self.has_stored = False
         self._loaded: dict[TensorMap, list[str]] = {}
+
+    def cover(self, rows: Span, columns: Span, extents: tuple[Size, Size]) -> None:
+        """Make the window a whole tile."""
+        (top, height), (left, width) = self.covered_by(rows[0]), self.covered_by(columns[0])
+        tiles = rows[1].tiles | columns[1].tiles
+        self.window = Window((rows[0], columns[0]), extents, (top, left), (height, width), width, 0, tiles)
 
     def load(self, region: Region, index: Sequence[Size], condition: Value | None) -> Value:
         if not condition and (matrix := self._matrix(region, index)):
