@@ -6,7 +6,6 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.compiler import merging
-from tensorkiln.compiler.kernels.mapped_product import MappedProduct
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
@@ -88,7 +87,7 @@ def use_mapped_tactic(monkeypatch, number, **changes):
         drafts.append(self.draft(tactic))
         return [tactic]
 
-    monkeypatch.setattr(MappedProduct, "tactics", tactics)
+    monkeypatch.setattr(TeamProduct, "tactics", tactics)
     return drafts
 
 
