@@ -85,7 +85,7 @@ def use_mapped_tactic(monkeypatch, number, **changes):
             return Product.tactics(self)
         tactic = replace(mapped[number], **changes)
         drafts.append(self.draft(tactic))
-        return [tactic]
+        return [tactic, *mapped]  # the others stand in if it needs more shared memory than the GPU has
 
     monkeypatch.setattr(TeamProduct, "tactics", tactics)
     return drafts
