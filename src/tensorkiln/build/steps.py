@@ -15,6 +15,7 @@ from tensorkiln.build.source import Source
 from tensorkiln.errors import InputError
 from tensorkiln.network.graphs import all_nodes
 from tensorkiln.plan.program import Plan
+from tensorkiln.plan.targets import FIRST_FP8_ARCH
 from tensorkiln.quantize.calibration import EIGHT_BIT
 from tensorkiln.runtime.engine import Engine
 
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from tensorkiln.compiler.options import Progress
 
 log = logging.getLogger(__name__)
-
-_FIRST_ARCH_WITH_FP8 = 89
 
 
 def make_engine(
@@ -79,8 +78,8 @@ def make_engine(
 
 def _check_fp8(request: Request) -> None:
     target = request.target
-    if request.precision == "fp8" and target and not target.emulated and target.arch < _FIRST_ARCH_WITH_FP8:
-        raise InputError(f"FP8 needs sm_{_FIRST_ARCH_WITH_FP8} or later, but the GPU is sm_{target.arch}. Use 'int8'.")
+    if request.precision == "fp8" and target and not target.emulated and target.arch < FIRST_FP8_ARCH:
+        raise InputError(f"FP8 needs sm_{FIRST_FP8_ARCH} or later, but the GPU is sm_{target.arch}. Use 'int8'.")
 
 
 def _with_own_weights(plan: Plan) -> Plan:

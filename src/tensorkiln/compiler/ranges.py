@@ -26,8 +26,8 @@ _FP16 = np.finfo(np.float16)
 BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos", "atan"}
 _UNBOUNDED = {"exp", "expm1", "pow", "sinh", "cosh", "tan"}
 _FLATTENING = {"sqrt", "log", "log1p"}
-_QUOTIENTS = ("div", "fast_div")
-_NORM_STEPS = ("add", "mul", "max", "cast", "sqrt", *_QUOTIENTS)
+QUOTIENTS = ("div", "fast_div")
+_NORM_STEPS = ("add", "mul", "max", "cast", "sqrt", *QUOTIENTS)
 _LARGEST_HARMLESS_FACTOR = 64
 _LONGEST_NORM = 32  # steps; without a bound, a long chain would be walked again from each of its links
 
@@ -47,7 +47,7 @@ def extreme_tensors(graph: Graph) -> set[Tensor]:
         function = function_of(tensor)
         if function in BOUNDED or not dtypes.is_float(tensor.dtype) or _is_normalized(tensor):
             continue
-        operands = tensor.inputs[:1] if function in _QUOTIENTS else tensor.inputs
+        operands = tensor.inputs[:1] if function in QUOTIENTS else tensor.inputs
         if isinstance(tensor.op, Attention):  # a weighted mean of its values, whatever the scores and masks
             operands = tensor.inputs[2:3]
         is_product = isinstance(tensor.op, Conv | MatMul)
@@ -111,7 +111,7 @@ def _is_normalized(tensor: Tensor) -> bool:
         return True
     if function_of(tensor) == "mul":
         return any(_is_norm_of(x, factor, 1) for x, factor in (tensor.inputs, tensor.inputs[::-1]))
-    return function_of(tensor) in _QUOTIENTS and _is_norm_of(tensor.inputs[0], tensor.inputs[1], -1)
+    return function_of(tensor) in QUOTIENTS and _is_norm_of(tensor.inputs[0], tensor.inputs[1], -1)
 
 
 def _is_norm_of(x: Tensor, step: Tensor, power: float) -> bool:
@@ -128,7 +128,7 @@ def _is_norm_of(x: Tensor, step: Tensor, power: float) -> bool:
                 and function_of(step) == "mul"
                 and set(map(_uncast, varying)) == {_uncast(x)}
             )
-        if function_of(step) in _QUOTIENTS and varying[0] is step.inputs[1]:
+        if function_of(step) in QUOTIENTS and varying[0] is step.inputs[1]:
             power = -power
         power /= 2 if function_of(step) == "sqrt" else 1
         is_summed |= isinstance(step.op, Reduce) and step.op.function == "add"

@@ -29,6 +29,7 @@ _TARGETS = {
 }
 
 OLDEST_ARCH = min(_TARGETS)
+FIRST_FP8_ARCH = 89
 FIRST_OVERLAPPING_ARCH = 90  # from here on, a kernel may start before the one that it waits for has ended
 ARCHITECTURES = tuple(f"sm_{arch}" for arch in _TARGETS)
 EMULATOR = Target(0, 4, 227 * _KIB, 50 * _MIB, name="emulator")

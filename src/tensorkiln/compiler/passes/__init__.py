@@ -1,1 +1,1 @@
-"""Rewrites of the graph. `pipeline.optimize` gives their order."""
+"""Rewrites of the graph. `order.PASSES` lists them."""

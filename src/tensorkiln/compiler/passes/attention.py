@@ -11,7 +11,7 @@ from tensorkiln.compiler.graph.primitives import Arrange, Attention, Elementwise
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_of, scope
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.passes import causal
-from tensorkiln.compiler.passes.patterns import is_reshape, operands_of, scaled
+from tensorkiln.compiler.passes.patterns import is_reshape_of_rows, operands_of, scaled
 from tensorkiln.compiler.passes.scores import score_function
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Shape
@@ -54,7 +54,7 @@ def _match(result: Tensor, users: Mapping[Tensor, Sequence[Tensor | None]]) -> _
         return None
 
     def is_step(x: Tensor) -> bool:
-        return x.size == scores.size and (isinstance(x.op, Elementwise) or _is_reshape(x))
+        return x.size == scores.size and (isinstance(x.op, Elementwise) or is_reshape_of_rows(x))
 
     level, near = {scores}, set[Tensor]()
     for _ in range(_DEEPEST_SCORES):
@@ -87,13 +87,8 @@ def _fits(product: Tensor, result: Tensor) -> bool:
     )
 
 
-def _is_reshape(x: Tensor) -> bool:
-    """One that keeps the last axis."""
-    return is_reshape(x) and x.inputs[0].shape[-1:] == x.shape[-1:]
-
-
 def _before_moves(x: Tensor) -> Tensor:
-    while _is_reshape(x) or (x.op == Elementwise("cast") and dtypes.is_float(x.dtype)):
+    while is_reshape_of_rows(x) or (x.op == Elementwise("cast") and dtypes.is_float(x.dtype)):
         x = x.inputs[0]
     return x
 

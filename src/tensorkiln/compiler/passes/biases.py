@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln.compiler.graph import dtypes, ops
 from tensorkiln.compiler.graph.primitives import Elementwise
 from tensorkiln.compiler.graph.tensor import Tensor, ancestors, origins_of, scope
-from tensorkiln.compiler.passes.patterns import is_reshape, with_row
+from tensorkiln.compiler.passes.patterns import is_reshape, is_reshape_of_rows, with_row
 
 
 def with_one_bias(total: Tensor) -> Tensor | None:
@@ -24,6 +24,6 @@ def with_one_bias(total: Tensor) -> Tensor | None:
 
 def _parted(x: Tensor) -> tuple[Tensor, np.ndarray] | None:
     """(a, b), if `x` is a + b for a constant row b, behind any reshapes that keep the rows."""
-    if is_reshape(x) and x.shape[-1:] == x.inputs[0].shape[-1:] and (inner := _parted(x.inputs[0])):
+    if is_reshape_of_rows(x) and (inner := _parted(x.inputs[0])):
         return ops.reshape(inner[0], x.shape), inner[1]
     return with_row(x, "add")

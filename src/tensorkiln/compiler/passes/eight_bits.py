@@ -14,14 +14,14 @@ from tensorkiln.compiler.graph.primitives import Arrange, Concat, Conv, Elementw
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, ancestors, origins_of, scope
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.passes.folding import Linear
-from tensorkiln.compiler.passes.patterns import operands_of, scaled, with_number
+from tensorkiln.compiler.passes.patterns import operands_of, scaled, uncast, with_number
 from tensorkiln.compiler.passes.simplify import share_repeats, simplify
 from tensorkiln.compiler.passes.weight_levels import recover_levels
 from tensorkiln.plan import sizes
+from tensorkiln.plan.targets import FIRST_FP8_ARCH
 
 Dequantized = tuple[Tensor, float, float]  # levels, zero point, scale
 _LOWEST = -128
-_FIRST_FP8_ARCH = 89
 # Below this depth, or with rows that don't start on 8 bytes, a product is faster in 16 bits.
 _SHALLOWEST, _ALIGNED_CHANNELS = 16, 8
 
@@ -54,13 +54,6 @@ def _origins_between(last: Tensor, source: Tensor) -> tuple[str, ...]:
     return origins_of(x for x in ancestors([last], lambda x: x is source) if x is not source and x.inputs)
 
 
-def _uncast(x: Tensor) -> Tensor:
-    """Past conversions between the floats that kernels compute alike."""
-    while operands_of(x, "cast") and {x.dtype, x.inputs[0].dtype} <= {dtypes.FLOAT32, *dtypes.HALVES}:
-        x = x.inputs[0]
-    return x
-
-
 def _as_quantize(tensor: Tensor) -> Dequantized | None:
     """(x, factor, signed zero point), if `tensor` is cast(clip(round(x * factor) + zero))."""
     if tensor.dtype not in (dtypes.INT8, dtypes.UINT8) or not operands_of(tensor, "cast"):
@@ -73,7 +66,7 @@ def _as_quantize(tensor: Tensor) -> Dequantized | None:
     if not operands_of(steps, "round") or steps.dtype != dtypes.FLOAT32 or zero != round(zero):
         return None
     x, factor = scaled(steps.inputs[0]) or (steps.inputs[0], 1)
-    return (_uncast(x), factor, zero + _LOWEST - low[1]) if 0 < factor < 1e30 else None
+    return (uncast(x), factor, zero + _LOWEST - low[1]) if 0 < factor < 1e30 else None
 
 
 def _as_dequantize(tensor: Tensor) -> Tensor | None:
@@ -101,11 +94,11 @@ def _quantized(x: Tensor, factor: float, zero: float) -> Tensor:
         return found[0]
     with scope(origins=x.origins):
         if isinstance(x.op, Concat):
-            return ops.concat([_quantized(_uncast(part), factor, zero) for part in x.inputs], x.op.axis)
+            return ops.concat([_quantized(uncast(part), factor, zero) for part in x.inputs], x.op.axis)
         # Also before a split in halves: in 8 bits the whole is no larger than a half in 16.
         if isinstance(x.op, View) and sizes.typical(x.inputs[0].size) <= 2 * sizes.typical(x.size):
             fill = np.clip(np.rint(x.op.fill * factor + zero), _LOWEST, -_LOWEST - 1).item()
-            inner = _quantized(_uncast(x.inputs[0]), factor, zero)
+            inner = _quantized(uncast(x.inputs[0]), factor, zero)
             return Tensor(replace(x.op, fill=fill if x.op.bounds else 0), (inner,), x.shape, dtypes.INT8)
         if isinstance(x.op, Reduce) and x.op.function == "max" and x.op.window:
             return Tensor(x.op, (_quantized(x.inputs[0], factor, zero),), x.shape, dtypes.INT8)
@@ -116,7 +109,7 @@ def _quantized(x: Tensor, factor: float, zero: float) -> Tensor:
 
 
 def _dequantized(x: Tensor) -> Dequantized | None:
-    x = _uncast(x)
+    x = uncast(x)
     if isinstance(x.op, View) and not x.op.fill and (found := _dequantized(x.inputs[0])):
         source, zero, scale = found
         return (
@@ -174,7 +167,7 @@ def _in_levels(like: Tensor, options: Options) -> Callable[[np.ndarray], Tensor]
     source, zero, scale = found
     if not _LOWEST <= zero < -_LOWEST:  # it could not stand in the padding
         return None
-    if source.dtype == dtypes.FLOAT8 and (zero != 0 or 0 < options.target.arch < _FIRST_FP8_ARCH):
+    if source.dtype == dtypes.FLOAT8 and (zero != 0 or 0 < options.target.arch < FIRST_FP8_ARCH):
         return None
     axis = 0 if isinstance(like.op, Conv) else weights.rank - 1
     if scale == 0 or not (recovered := recover_levels(weights.value, axis, source.dtype)):

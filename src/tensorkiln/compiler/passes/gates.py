@@ -7,11 +7,10 @@ from tensorkiln.compiler.graph import ops
 from tensorkiln.compiler.graph.primitives import Conv
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, origins_of, scope
 from tensorkiln.compiler.options import Options
-from tensorkiln.compiler.passes.patterns import operands_of, with_number
+from tensorkiln.compiler.passes.patterns import VECTOR, operands_of, with_number
 from tensorkiln.plan import sizes
 
 _LEAST_PIXELS = 128  # a tile's rows, since no tile may span two images
-_VECTOR = 8
 
 
 def gate_weights(graph: Graph, options: Options) -> Graph:
@@ -38,7 +37,7 @@ def _is_worthwhile(conv: Tensor) -> bool:
     x, weights = conv.inputs
     is_plain = set(weights.shape[2:]) == set(conv.op.strides) == {1} and set(conv.op.pads) == {0}
     pixels, filters = sizes.typical(sizes.product(x.shape[2:])), sizes.highest(conv.shape[1])
-    is_aligned = x.shape[1] % _VECTOR == 0 and x.shape[2:] == conv.shape[2:]
+    is_aligned = x.shape[1] % VECTOR == 0 and x.shape[2:] == conv.shape[2:]
     return is_plain and is_aligned and weights.value is not None and pixels >= max(_LEAST_PIXELS, 2 * filters)
 
 

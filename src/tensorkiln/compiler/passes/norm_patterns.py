@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.compiler.graph import dtypes, indexing, ops
+from tensorkiln.compiler.graph import indexing, ops
 from tensorkiln.compiler.graph.primitives import Arrange, Elementwise, Index, MatMul, Reduce
 from tensorkiln.compiler.graph.tensor import Tensor
-from tensorkiln.compiler.passes.patterns import is_reshape, operands_of, scaled, with_number, with_row
-from tensorkiln.compiler.ranges import function_of
+from tensorkiln.compiler.passes.patterns import is_reshape, operands_of, scaled, uncast, with_number, with_row
+from tensorkiln.compiler.ranges import QUOTIENTS, function_of
 from tensorkiln.plan import sizes
 
-_DIVISIONS = ("div", "fast_div")
 _MOST_AFFINE_STEPS = 6
 
 
@@ -57,7 +56,7 @@ def as_reader(product: Tensor) -> Reader | None:
         return None
     gain, shift = np.ones(sizes.highest(depth), np.float32), np.zeros(sizes.highest(depth), np.float32)
     for _ in range(_MOST_AFFINE_STEPS):
-        y = _uncast(y)
+        y = uncast(y)
         if norm := _as_norm(y):
             return Reader(product, norm, index[:-1], gain, shift, weights.reshape(gain.size, -1))
         if step := with_row(y, "mul"):
@@ -71,41 +70,34 @@ def as_reader(product: Tensor) -> Reader | None:
 
 
 def _as_norm(result: Tensor) -> Norm | None:
-    quotient = [_uncast(x) for x in _quotient(result)]
+    quotient = [uncast(x) for x in _quotient(result)]
     if not quotient or quotient[1].op != Elementwise("sqrt"):
         return None
     centred, (radicand,) = quotient[0], quotient[1].inputs
     variance, epsilon = with_number(radicand, "add") or (radicand, 0.0)
     squares = _summed_for_mean(variance)
-    factors = operands_of(_uncast(squares.inputs[0]), "mul") if squares else ()
-    if not squares or [_uncast(x) for x in factors] != [centred, centred] or not 0 <= epsilon < np.inf:
+    factors = operands_of(uncast(squares.inputs[0]), "mul") if squares else ()
+    if not squares or [uncast(x) for x in factors] != [centred, centred] or not 0 <= epsilon < np.inf:
         return None
     match operands_of(centred, "sub"):
-        case (x, mean) if (total := _summed_for_mean(mean)) and _uncast(total.inputs[0]) is _uncast(x):
-            return Norm(_uncast(x), result, True, epsilon, total)
+        case (x, mean) if (total := _summed_for_mean(mean)) and uncast(total.inputs[0]) is uncast(x):
+            return Norm(uncast(x), result, True, epsilon, total)
     return Norm(centred, result, False, epsilon, squares)
 
 
 def _quotient(tensor: Tensor) -> tuple[Tensor, ...]:
     """(x, y), if `tensor` is x / y or x * (1 / y)."""
     for x, factor in itertools.permutations(operands_of(tensor, "mul"), 2):
-        if function_of(inverse := _uncast(factor)) in _DIVISIONS and ops.uniform_value(inverse.inputs[0]) == 1:
+        if function_of(inverse := uncast(factor)) in QUOTIENTS and ops.uniform_value(inverse.inputs[0]) == 1:
             return x, inverse.inputs[1]
-    return tensor.inputs if function_of(tensor) in _DIVISIONS else ()
+    return tensor.inputs if function_of(tensor) in QUOTIENTS else ()
 
 
 def _summed_for_mean(mean: Tensor) -> Tensor | None:
     """The sum, if `mean` is a mean along the last axis."""
-    total, factor = scaled(_uncast(mean)) or (mean, 1.0)
-    total = _uncast(total)
+    total, factor = scaled(uncast(mean)) or (mean, 1.0)
+    total = uncast(total)
     if total.op != Reduce("add", (total.rank - 1,)):
         return None
     length = total.inputs[0].shape[-1]
     return total if isinstance(length, int) and abs(factor * length - 1) < 1e-6 else None
-
-
-def _uncast(x: Tensor) -> Tensor:
-    """Without the casts between floats that kernels compute in FP32 anyway."""
-    while x.op == Elementwise("cast") and {x.dtype, x.inputs[0].dtype} <= {dtypes.FLOAT32, *dtypes.HALVES}:
-        x = x.inputs[0]
-    return x

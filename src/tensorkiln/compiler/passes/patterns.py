@@ -11,6 +11,8 @@ from tensorkiln.compiler.graph.primitives import Elementwise, View
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.plan import sizes
 
+VECTOR = 8  # 16-bit channels in a 16-byte load
+
 
 def operands_of(tensor: Tensor, function: str) -> tuple[Tensor, ...]:
     """None of them, unless `tensor` is that elementwise function."""
@@ -46,6 +48,18 @@ def is_reshape(x: Tensor) -> bool:
     if not isinstance(x.op, View) or x.op.bounds or x.inputs[0].size != x.size:
         return False
     return indexing.flatten(x.op.index, x.inputs[0].shape) == indexing.flatten(indexing.axes(x.shape), x.shape)
+
+
+def is_reshape_of_rows(x: Tensor) -> bool:
+    """A reshape that keeps the last axis."""
+    return is_reshape(x) and x.inputs[0].shape[-1:] == x.shape[-1:]
+
+
+def uncast(x: Tensor) -> Tensor:
+    """Without the casts between floats that kernels compute in FP32 anyway."""
+    while operands_of(x, "cast") and {x.dtype, x.inputs[0].dtype} <= {dtypes.FLOAT32, *dtypes.HALVES}:
+        x = x.inputs[0]
+    return x
 
 
 def compact(x: Tensor) -> Tensor:

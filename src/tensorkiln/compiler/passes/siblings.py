@@ -14,10 +14,10 @@ from tensorkiln.compiler.graph.primitives import Concat, Conv, Elementwise, MatM
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, origins_of, scope
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.passes.folding import Linear, as_linear
+from tensorkiln.compiler.passes.patterns import VECTOR
 from tensorkiln.plan import sizes
 
 Users = Mapping[Tensor, Sequence[Tensor | None]]
-_VECTOR = 8  # each sibling's channels have to start on 16 bytes
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def _sibling(product: Tensor, users: Users) -> _Sibling | None:
     # These readers would take the result straight from the product's kernel, but not from a merged one.
     is_fused = any(user is None or isinstance(user.op, Elementwise | Concat) for user in users[last])
     is_private = all(user in steps for step in inner for user in users[step])
-    return sibling if is_private and not is_fused and sibling.channels % _VECTOR == 0 else None
+    is_aligned = sibling.channels % VECTOR == 0  # each sibling's channels have to start on 16 bytes
+    return sibling if is_private and not is_fused and is_aligned else None
 
 
 def _likeness(sibling: _Sibling, options: Options) -> Hashable:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from tensorkiln.compiler.graph import indexing, ops
 from tensorkiln.compiler.graph.primitives import Conv, Input
 from tensorkiln.compiler.graph.tensor import Tensor
+from tensorkiln.compiler.passes.patterns import VECTOR
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Shape, Size
 
-_VECTOR = 8  # 16-bit channels in a 16-byte load
 _MOST_COLUMNS = 256  # of a product that gives several pixels in a row
 
 
@@ -28,12 +28,12 @@ class Aligned(NamedTuple):
 def aligned(x: Tensor, weights: Tensor, op: Conv, space: Shape) -> Aligned:
     channels = sizes.highest(x.shape[1])
     # A copy pays where loads would be narrow, or where there has to be one anyway.
-    is_awkward = channels % _VECTOR != 0 and (channels < _VECTOR or channels % 2 == 1 or isinstance(x.op, Input))
+    is_awkward = channels % VECTOR != 0 and (channels < VECTOR or channels % 2 == 1 or isinstance(x.op, Input))
     is_one_pixel = sizes.highest(sizes.product(x.shape[2:])) == 1  # as in squeeze-and-excite: less work than a launch
     if not is_awkward or is_one_pixel:
         return Aligned(x, weights, op, space)
-    vector = 2 * _VECTOR if x.dtype.itemsize == 1 else _VECTOR
-    if channels < _VECTOR and set(op.dilations) == {1}:
+    vector = 2 * VECTOR if x.dtype.itemsize == 1 else VECTOR
+    if channels < VECTOR and set(op.dilations) == {1}:
         return _as_lines(x, weights, op, space, vector)
     reach = zip(space, op.strides, weights.shape[2:], op.dilations, x.shape[2:], op.pads, strict=True)
     after = [(n - 1) * stride + (taps - 1) * gap + 1 - extent - pad for n, stride, taps, gap, extent, pad in reach]
