@@ -1,6 +1,7 @@
 import ctypes
 import dataclasses
 import gc
+import importlib.util
 import shutil
 
 import pytest
@@ -41,6 +42,13 @@ def double(_double_library, monkeypatch):
     gc.collect()
     driver_double.Driver.current = None
     assert not driver.problems, "\n".join(driver.problems)
+
+
+@pytest.fixture(autouse=True)
+def graphs_at_once(monkeypatch):
+    """Most tests run a shape only once, and would otherwise never reach a graph."""
+    if importlib.util.find_spec("cuda"):
+        monkeypatch.setattr("tensorkiln.runtime.cuda.executor.RUNS_BEFORE_GRAPHS", 0)
 
 
 def engine_maker(request):

@@ -37,6 +37,26 @@ def test_a_repeated_run_only_launches(on_double, double):
     assert double.calls["cuGraphExecKernelNodeSetParams"] == 1
 
 
+def test_only_shapes_that_keep_coming_get_graphs(on_double, double, monkeypatch):
+    monkeypatch.setattr(executor, "RUNS_BEFORE_GRAPHS", 3)
+    engine = on_double(plans.diamond())
+    for _ in range(executor.RUNS_BEFORE_GRAPHS):
+        for x in map(numbers, (300, 700, 0, 24)):
+            assert_array_equal(engine.run(x)["y"], x * 6)
+    assert double.calls["cuGraphInstantiateWithFlags"] == 1
+    assert_array_equal(engine.run(x)["y"], x * 6)
+    assert double.calls["cuGraphInstantiateWithFlags"] == 2
+
+
+def test_shapes_that_share_their_launches_keep_their_results(on_cuda, monkeypatch):
+    monkeypatch.setattr(executor, "RUNS_BEFORE_GRAPHS", 2)
+    engine = on_cuda(plans.diamond())
+    inputs = [numbers(n) for n in np.random.default_rng(0).choice([1, 16, 17, 300, 1000], 20)]
+    queued = [engine.run(InterfaceArray(x, stream=1)) for x in inputs]
+    for x, outputs in zip(inputs, queued, strict=True):
+        assert_array_equal(outputs["y"].numpy(), x * 6)
+
+
 def test_run_waits_where_the_inputs_stream_is_unknown(on_double, double):
     x = DlpackArray(np.ones(8, np.float32))
     y = on_double(plans.diamond()).run(x)["y"]

@@ -11,7 +11,7 @@ import tensorkiln as tk
 
 pytest.importorskip("cuda.bindings")
 from tensorkiln.plan.engine_file import read_engine
-from tensorkiln.runtime.cuda import tensor_maps
+from tensorkiln.runtime.cuda import executor, tensor_maps
 from tensorkiln.runtime.devices import gpu_target
 from tensorkiln.runtime.engine import Engine
 from tests.compiler.test_tensor_maps import block
@@ -25,7 +25,9 @@ ENCODER = ctypes.CFUNCTYPE(
 )
 
 
-def test_maps_follow_the_sizes(double, monkeypatch, tmp_path):
+@pytest.mark.parametrize("runs_before_graphs", [0, 8])
+def test_maps_follow_the_sizes(double, monkeypatch, tmp_path, runs_before_graphs):
+    monkeypatch.setattr(executor, "RUNS_BEFORE_GRAPHS", runs_before_graphs)
     encoded, launched = [], []
 
     def encode(target, element, rank, address, extents, strides, box, steps, *options):
@@ -62,5 +64,6 @@ def test_maps_follow_the_sizes(double, monkeypatch, tmp_path):
             assert fields == (FLOAT16, 2, [264, height], 528, [64, 128], [1, 1], 0, SWIZZLE_128_BYTES, 2, 0)
             assert numbers == [height, 264, 264, 1]
             assert flags >> 21 & 1 == (height > 3)
+    before = len(encoded)
     engine.run(random_array(700, 264))
-    assert len(encoded) == 8
+    assert len(encoded) - before == (2 if runs_before_graphs else 0)  # two reads share one, and a weight has its own

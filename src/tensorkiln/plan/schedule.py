@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tensorkiln.errors import InputError
@@ -76,6 +76,15 @@ def schedule(steps: tuple[Step, ...], varying: set[str] | None = None) -> Schedu
             result.append(step)
     end_run()
     return tuple(result)
+
+
+def runs_in(steps: Iterable[Run | ReadSize | SetSize | Require | Branch]) -> Iterator[Run]:
+    """All, whichever way each branch goes."""
+    for step in steps:
+        if isinstance(step, Run):
+            yield step
+        elif isinstance(step, Branch):
+            yield from runs_in(step.then + step.otherwise)
 
 
 def follow(steps: Schedule, sizes: Sizes, read: Callable[[Buffer], int]) -> Iterator[Run]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorkiln.plan.program import Buffer, Launch, Plan, ReadSize, walk
-from tensorkiln.plan.schedule import Run, Schedule, follow
+from tensorkiln.plan.schedule import Run, Schedule, follow, runs_in
 from tensorkiln.plan.signature import Binding, Dimensions
 from tensorkiln.plan.sizes import evaluate
 from tensorkiln.runtime.cuda.driver import call, cu
@@ -23,6 +23,7 @@ from tensorkiln.runtime.cuda.timing import time_calls
 from tensorkiln.runtime.tensors import Signature
 
 CACHED_SHAPES = 64  # each has its own CUDA graphs
+RUNS_BEFORE_GRAPHS = 8  # graphs cost milliseconds to make, which a shape that seldom comes never earns back
 _SIZE_BYTES = 8
 
 
@@ -33,6 +34,7 @@ class Prepared:
     binding: Binding
     output_bytes: list[int]
     reads_sizes: bool
+    runs_to_graphs: int
     replays: dict[Run, Replay] = field(default_factory=dict)
     known: list[Replay] | None = None  # every replay in order, once known, where the shapes decide that
 
@@ -61,6 +63,13 @@ class Executor:
         self._counters.fill(0)
         self._size: PinnedMemory | None = None
         self._prepared: OrderedDict[tuple[Dimensions, ...], Prepared] = OrderedDict()
+        # Resized for each shape that has no replays of its own. They are made now, so that no request waits for that.
+        self._shared: dict[Run, Replay] = {}
+        if any(str in map(type, info.shape) for info in signature.inputs):
+            with gpu:
+                for run in runs_in(step for steps in schedules for step in steps):
+                    self._shared[run] = Replay(run, kernels, self._locate)
+                    self._shared[run].prepare_direct_launches()
 
     def prepare(self, shapes: tuple[Dimensions, ...]) -> Prepared:
         prepared = self._prepared.get(shapes)
@@ -72,7 +81,9 @@ class Executor:
         output_bytes = [math.prod(shape) * info.dtype.itemsize for shape, info in outputs]
         steps = () if binding.decided else walk(self._plan.programs[binding.profile].steps)
         reads_sizes = any(isinstance(step, ReadSize) for step in steps)
-        prepared = self._prepared[shapes] = Prepared(binding, output_bytes, reads_sizes)
+        is_opt = shapes == tuple([info.ranges[binding.profile].opt for info in self._signature.inputs])
+        wait = 0 if is_opt else RUNS_BEFORE_GRAPHS
+        prepared = self._prepared[shapes] = Prepared(binding, output_bytes, reads_sizes, wait)
         if len(self._prepared) > CACHED_SHAPES:
             self._prepared.popitem(last=False)
         return prepared
@@ -102,10 +113,14 @@ class Executor:
             return value
 
         sizes = dict(binding.sizes)
+        replays = prepared.replays
+        if prepared.runs_to_graphs:
+            prepared.runs_to_graphs -= 1
+            replays, directly = self._shared, True
         for run in follow(self._schedules[binding.profile], sizes, read):
-            if run not in prepared.replays:
-                prepared.replays[run] = Replay(run, sizes, self._kernels, self._locate)
-            replay = prepared.replays[run]
+            if run not in replays:
+                replays[run] = Replay(run, self._kernels, self._locate)
+            replay = replays[run]
             replay.resize(sizes)
             if self.times is None:
                 replay.launch(addresses, stream, directly)
@@ -113,12 +128,13 @@ class Executor:
                 replay.point_at(addresses)
                 times = zip(replay.active.values(), time_calls(self._gpu, list(replay.active), stream), strict=True)
                 self.times += [(binding.profile, launch, ms) for launch, ms in times]
-        if binding.decided:
+        if binding.decided and replays is prepared.replays:
             prepared.known = list(prepared.replays.values())
         return [tuple(evaluate(s, sizes) for s in spec.shape) for spec in self._plan.programs[binding.profile].outputs]
 
     def close(self) -> None:
         self._prepared.clear()
+        self._shared.clear()
         for memory in filter(None, (self._arena, self._counters, self._size)):
             memory.close()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from tensorkiln.plan.program import Kernel
@@ -32,7 +31,9 @@ class LoadedKernel(Resource):
 class KernelCall:
     """A kernel with its grid and arguments. Both may be changed between launches."""
 
-    def __init__(self, loaded: LoadedKernel, grid: Sequence[int], arguments: Sequence[int]) -> None:
+    def __init__(
+        self, loaded: LoadedKernel, grid: Sequence[int], arguments: Sequence[int], maps: Sequence[MapArgument] = ()
+    ) -> None:
         kernel = loaded.kernel
         if len(arguments) != len(kernel.parameters):
             raise ValueError(f"{kernel.name} takes {len(kernel.parameters)} arguments, not {len(arguments)}")
@@ -43,15 +44,16 @@ class KernelCall:
         self.arguments = (ctypes.c_uint64 * count)(*arguments)
         first = ctypes.addressof(self.arguments)
         # The kernel gets these in place of the first arguments. They must be encoded before a launch.
-        self.maps = [MapArgument(layout) for layout in kernel.maps]
+        self.maps = maps or [MapArgument(layout) for layout in kernel.maps]
         slots = [slot for argument in self.maps for slot in argument.slots]
         slots += range(first + len(self.maps) * _SLOT_BYTES, first + count * _SLOT_BYTES, _SLOT_BYTES)
         self._slots = (ctypes.c_uint64 * len(slots))(*slots)
         self._slots_address = ctypes.addressof(self._slots)
+        self._config: Any = None
 
     def launch(self, stream: int) -> None:
         """Queue it directly. The GPU's context must be current."""
-        config = self._config
+        config = self._config or self.prepare()
         config.gridDimX, config.gridDimY, config.gridDimZ = self.grid
         config.hStream = stream
         call(cu.cuLaunchKernelEx, config, self.loaded.function, self._slots_address, 0)
@@ -64,14 +66,15 @@ class KernelCall:
         parameters.kernelParams = self._slots_address
         return parameters
 
-    @cached_property
-    def _config(self) -> Any:
+    def prepare(self) -> Any:
+        """What the first direct launch would otherwise have to do."""
         config = self._with_block(cu.CUlaunchConfig())
         if self.loaded.overlaps:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
+        self._config = config
         return config
 
     def _with_block(self, structure: Any) -> Any:

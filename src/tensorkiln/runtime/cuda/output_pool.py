@@ -10,7 +10,7 @@ from tensorkiln.runtime.cuda.memory import DeviceMemory
 IDLE_BYTES = 256 << 20
 _SHELF_LIMIT = 256
 _QUARANTINE_BLOCKS = 64
-_SMALLEST = 512
+_SMALLEST, _GRANULE = 512, 2 << 20
 
 
 class Block:
@@ -36,7 +36,10 @@ class OutputPool:
         self._closed = False
 
     def take(self, nbytes: int, stream: int) -> Block:
-        size = _SMALLEST if nbytes <= _SMALLEST else nbytes + -nbytes % (1 << nbytes.bit_length() - 3)
+        if nbytes <= _GRANULE:  # few sizes, so that outputs of open sizes seldom wait for an allocation
+            size = max(1 << (nbytes - 1).bit_length(), _SMALLEST)
+        else:
+            size = nbytes + -nbytes % (1 << nbytes.bit_length() - 3)
         try:
             return self._shelves[stream, size].pop()
         except (KeyError, IndexError):

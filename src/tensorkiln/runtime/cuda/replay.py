@@ -4,35 +4,74 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tensorkiln.plan.order import dependencies
-from tensorkiln.plan.program import Buffer, Launch, Pointer, TensorMap
-from tensorkiln.plan.schedule import Run, Sizes, grid_of
-from tensorkiln.plan.sizes import evaluate
+from tensorkiln.plan.program import Buffer, Launch, MapFormat, Pointer, TensorMap
+from tensorkiln.plan.schedule import Run, Sizes
+from tensorkiln.plan.sizes import Expr, Size, evaluate
 from tensorkiln.runtime.cuda.graph import Graph
 from tensorkiln.runtime.cuda.kernels import KernelCall, LoadedKernel
+from tensorkiln.runtime.cuda.tensor_maps import MapArgument
 
 # Gives a buffer's place among the addresses that change from run to run, or None, and what to add to that address.
 Locate = Callable[[Buffer], tuple[int | None, int]]
 
 
+class _Matrix(NamedTuple):
+    place: int | None
+    start: int
+    rows: Size
+    columns: int
+    stride: int
+    layout: MapFormat
+
+
 class Replay:
-    def __init__(self, run: Run, sizes: Sizes, kernels: Sequence[LoadedKernel], locate: Locate) -> None:
+    """Layers share their sizes, grids and tensor maps, so each of those is worked out only once for a new shape.
+
+    The GPU's context must be current throughout, and `resize` must come before the first launch.
+    """
+
+    def __init__(self, run: Run, kernels: Sequence[LoadedKernel], locate: Locate) -> None:
         self._run = run
-        self._calls: list[KernelCall] = []
         self._users: dict[int, list[tuple[KernelCall, int, int]]] = defaultdict(list)  # call, slot, offset
-        for launch in run.launches:
-            call = KernelCall(kernels[launch.kernel], (1, 1, 1), [0] * len(launch.arguments))
-            self._calls.append(call)
-            for slot, argument in enumerate(launch.arguments):
-                if isinstance(argument, Pointer):
-                    place, offset = locate(argument.buffer)
-                    call.arguments[slot] = offset
-                    if place is not None:
-                        self._users[place].append((call, slot, offset))
+        self._sized: dict[Size, list[tuple[KernelCall, int]]] = defaultdict(list)  # call, slot
+        self._grids: dict[tuple[Size, Size, Size], list[KernelCall]] = defaultdict(list)
+        self._maps: dict[_Matrix, MapArgument] = {}  # those that move, or change their size
+        self._calls = {self._call(launch, kernels[launch.kernel], locate): launch for launch in run.launches}
         self._addresses: list[int] | None = None
         self._values: list[int] | None = None
-        self.resize(sizes)
+
+    def _call(self, launch: Launch, loaded: LoadedKernel, locate: Locate) -> KernelCall:
+        maps = [self._map(*pair, locate) for pair in zip(launch.arguments, loaded.kernel.maps, strict=False)]
+        call = KernelCall(loaded, (1, 1, 1), [0] * len(launch.arguments), maps)
+        self._grids[launch.grid].append(call)
+        for slot, argument in enumerate(launch.arguments):
+            if isinstance(argument, Pointer):
+                place, offset = locate(argument.buffer)
+                call.arguments[slot] = offset
+                if place is not None:
+                    self._users[place].append((call, slot, offset))
+            elif isinstance(argument, Expr):
+                self._sized[argument].append((call, slot))
+            else:
+                call.arguments[slot] = argument
+        return call
+
+    def _map(self, argument: Pointer | Size, layout: MapFormat, locate: Locate) -> MapArgument:
+        assert isinstance(argument, TensorMap)
+        place, offset = locate(argument.buffer)
+        matrix = _Matrix(place, offset + argument.start, argument.rows, argument.columns, argument.stride, layout)
+        target = MapArgument(layout)
+        if place is not None or not isinstance(matrix.rows, int):
+            return self._maps.setdefault(matrix, target)
+        target.encode(matrix.start, matrix.rows, matrix.columns, matrix.stride)
+        return target
+
+    def prepare_direct_launches(self) -> None:
+        for call in self._calls:
+            call.prepare()
 
     def resize(self, sizes: Sizes) -> None:
         values = [sizes[name] for name in self._run.symbols]
@@ -40,18 +79,22 @@ class Replay:
             return
         self._values = None
         self._graph: Graph | None = None
-        self.active: dict[KernelCall, Launch] = {}
-        for call, launch in zip(self._calls, self._run.launches, strict=True):
-            if grid := grid_of(launch, sizes):
+        for size, users in self._sized.items():
+            value = int(evaluate(size, sizes))
+            for call, slot in users:
+                call.arguments[slot] = value
+        has_empty_grids = False
+        for extents, calls in self._grids.items():
+            grid = tuple([int(evaluate(extent, sizes)) for extent in extents])
+            for call in calls:
                 call.grid = grid
-                self.active[call] = launch
-                for slot, argument in enumerate(launch.arguments):
-                    if not isinstance(argument, Pointer):
-                        call.arguments[slot] = int(evaluate(argument, sizes))
-        self._sizes = dict(sizes)
-        if any(call.maps for call in self.active):
+            has_empty_grids |= min(grid) <= 0
+        self.active = self._calls
+        if has_empty_grids:
+            self.active = {call: launch for call, launch in self._calls.items() if min(call.grid) > 0}
+        self._rows = {rows: int(evaluate(rows, sizes)) for rows in {matrix.rows for matrix in self._maps}}
+        if self._maps:
             self._addresses = None  # so that `point_at` encodes them
-        self._nodes = {call: node for node, call in enumerate(self.active)}
         self._worth_a_graph = self._run.steady and len(self.active) > 1
         self._values = values
 
@@ -65,19 +108,15 @@ class Replay:
                 for call, slot, offset in users:
                     call.arguments[slot] = address + offset
                     changed.add(call)
-        for call in changed if before else self.active:
-            if call.maps and call in self.active:
-                self._encode_maps(call)
+        for matrix, target in self._maps.items():
+            start = matrix.start if matrix.place is None else addresses[matrix.place] + matrix.start
+            if not before or matrix.place is not None:
+                target.encode(start, self._rows[matrix.rows], matrix.columns, matrix.stride)
         if self._graph is not None:
             for call in changed:
                 if call in self._nodes:
                     self._graph.refresh(self._nodes[call])
         self._addresses = addresses
-
-    def _encode_maps(self, call: KernelCall) -> None:
-        for target, argument, address in zip(call.maps, self.active[call].arguments, call.arguments, strict=False):
-            assert isinstance(argument, TensorMap)
-            target.encode(*argument.matrix(address, int(evaluate(argument.rows, self._sizes))))
 
     def launch(self, addresses: list[int], stream: int, directly: bool) -> None:
         if addresses != self._addresses:
@@ -87,6 +126,7 @@ class Replay:
                 call.launch(stream)
             return
         if self._graph is None:
-            gpu = self._calls[0].loaded.gpu
-            self._graph = Graph(gpu, list(self.active), dependencies(list(self.active.values())))
+            calls = list(self.active)
+            self._nodes = {call: node for node, call in enumerate(calls)}
+            self._graph = Graph(calls[0].loaded.gpu, calls, dependencies(list(self.active.values())))
         self._graph.launch(stream)

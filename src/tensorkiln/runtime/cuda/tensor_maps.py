@@ -24,20 +24,22 @@ class MapArgument:
         self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self._map = (c_uint64 * 16).from_buffer(self._memory, -ctypes.addressof(self._memory) % _MAP_BYTES)
         self._numbers = (c_uint64 * 4)()
+        # The driver lists axes from the innermost, and takes no stride for that one.
+        self._extents, self._strides = (c_uint64 * 2)(), (c_uint64 * 2)()
+        box, steps = (c_uint32 * 2)(*reversed(layout.box)), (c_uint32 * 2)(1, 1)
+        options = (_NO_INTERLEAVE, layout.swizzle, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
+        self._description = (self._extents, self._strides, box, steps, *options)
         self._encoded: tuple[int, ...] = ()
         self.slots = [ctypes.addressof(self._map), *(ctypes.addressof(self._numbers) + 8 * n for n in range(4))]
 
     def encode(self, address: int, rows: int, columns: int, stride: int) -> None:
-        """`stride` is in elements. The GPU's context must be current."""
-        if self._encoded == (address, rows, columns, stride):
+        """`stride` is in elements. The GPU's context must be current. No launch uses a matrix without rows."""
+        if self._encoded == (address, rows, columns, stride) or rows <= 0:
             return
         self._encoded, layout = (), self._layout
         encoder, version = _driver()
-        # The driver lists axes from the innermost, and takes no stride for that one.
-        extents, strides = (c_uint64 * 2)(columns, rows), (c_uint64 * 2)(stride * layout.itemsize)
-        box, steps = (c_uint32 * 2)(*reversed(layout.box)), (c_uint32 * 2)(1, 1)
-        options = (_NO_INTERLEAVE, layout.swizzle, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
-        if status := encoder(self._map, layout.element, 2, address, extents, strides, box, steps, *options):
+        self._extents[:], self._strides[0] = [columns, rows], stride * layout.itemsize
+        if status := encoder(self._map, layout.element, 2, address, *self._description):
             raise failure(encoder, cu.CUresult(status))
         if version <= _LAST_FAULTY_DRIVER and ((rows - 1) * stride + columns - 1) * layout.itemsize + 1 < _SMALL_BYTES:
             self._map[1] &= ~_FAULTY_FLAG
