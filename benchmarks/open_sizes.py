@@ -22,7 +22,7 @@ from benchmarks.timing import METHOD, synchronize, time_in_rounds, time_single
 
 Sample = dict[str, torch.Tensor]
 SHORTEST, USUAL, LONGEST = 8, 128, 512
-CHECKED_REQUESTS = 20
+CHECKED_REQUESTS = LONGEST_REQUESTS = 20
 
 
 def model_and_batch(text: str) -> tuple[str, int]:
@@ -117,6 +117,9 @@ def open_length(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     result |= {"lengths": lengths, "ours": latencies("ours", ours), "pytorch": latencies("PyTorch", eager)}
     # Libraries plan once for each shape, so the same requests again show PyTorch at its best.
     result |= {"ours_again": latencies("ours again", ours), "pytorch_again": latencies("PyTorch again", eager)}
+    longest = np.argsort(lengths)[-LONGEST_REQUESTS:]
+    result["longest_mean_ms"] = np.take(result["ours"]["each_ms"], longest).mean()
+    print(f"  ours from {lengths[longest[0]]} tokens up: mean_ms {result['longest_mean_ms']:.4f}", flush=True)
     checked = list(zip(ours, samples, strict=True))[:CHECKED_REQUESTS]
     result["error"] = float(np.max([error_of(call, network, sample, device) for call, sample in checked]))
     result["mean_over_pytorch"] = result["ours"]["mean_ms"] / result["pytorch"]["mean_ms"]

@@ -29,10 +29,18 @@ def resolve_profiles(model: ir.Model, profiles: Sequence[ProfileBounds]) -> list
     return [_resolve(model, profile) for profile in profiles]
 
 
+def given_sizes(model: ir.Model, profiles: Sequence[ProfileBounds]) -> frozenset[str]:
+    """The open sizes that no profile leaves to a default."""
+    return frozenset.intersection(*(frozenset(_given_ranges(_inputs(model, each), each)) for each in profiles))
+
+
+def _inputs(model: ir.Model, profile: ProfileBounds) -> dict[str, Dimensions]:
+    return {value.name or "": _dimensions(value, profile.get(value.name or "")) for value in model.graph.inputs}
+
+
 def _resolve(model: ir.Model, profile: ProfileBounds) -> tuple[TensorSpec, ...]:
-    values = {value.name or "": value for value in model.graph.inputs}
-    dtypes = {name: element_type(value) for name, value in values.items()}
-    inputs = {name: _dimensions(value, profile.get(name)) for name, value in values.items()}
+    dtypes = {value.name or "": element_type(value) for value in model.graph.inputs}
+    inputs = _inputs(model, profile)
     ranges = {name: Bounds(size, size, size) for name, size in default_sizes(model).items()}
     ranges |= _given_ranges(inputs, profile)
     batches = [name for name in _open_names({n: axes[:1] for n, axes in inputs.items()}) if name not in ranges]

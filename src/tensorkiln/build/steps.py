@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.build.images import image_ports
-from tensorkiln.build.profiles import resolve_profiles
+from tensorkiln.build.profiles import given_sizes, resolve_profiles
 from tensorkiln.build.request import Request, gpu_index, match_nodes
 from tensorkiln.build.source import Source
 from tensorkiln.errors import InputError
@@ -65,6 +65,7 @@ def make_engine(
             images=images,
             gpu=None if request.is_offline else gpu_index(device),
             effort=request.effort,
+            given_sizes=given_sizes(source.model, request.profiles),
             workspace_bytes=request.workspace_bytes,
             timing_cache=timing_cache,
             progress=progress or (lambda stage, done, total: None),

@@ -54,10 +54,12 @@ def inspect(model: ModelOrEngine, *, arch: Arch = None, flags: BuildFlags, as_js
     _print_summary(report)
     if report["kernels"]:
         print()
-        rows = (
-            (k["profile"], k["name"], k["precision"], k["tactic"], nodes_text(k["nodes"])) for k in report["kernels"]
-        )
-        print_table(("Profile", "Kernel", "Precision", "Tactic", "Nodes"), rows)
+        print_table(("Profile", "Kernel", "Precision", "Tactic", "Nodes"), map(_kernel_row, report["kernels"]))
+
+
+def _kernel_row(kernel: dict[str, Any]) -> tuple[str, ...]:
+    profile = " ".join([str(kernel["profile"]), *(f"{name}={size}" for name, size in kernel["tuned_for"].items())])
+    return profile, kernel["name"], kernel["precision"], kernel["tactic"], nodes_text(kernel["nodes"])
 
 
 def _print_summary(report: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ class Options:
     node_precisions: Mapping[str, str] = field(default_factory=dict)  # by exact node name
     gpu: int | None = None  # the GPU to time tactics on; None chooses them by rule
     effort: int = 2  # 0 times nothing; 1 to 3 time ever more tactics
+    given_sizes: frozenset[str] = frozenset()  # open sizes with the user's own range, whose ends are worth tuning for
     workspace_bytes: int | None = None  # the most scratch memory that one kernel may use
     timing_cache: Path | None = None  # a JSON file, read and updated
     is_secret: bool = False  # kernels hold the model's scalars, so they then stay out of Triton's own cache

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import onnx_ir as ir
@@ -23,12 +25,15 @@ from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.plugins.cuda_kernel import with_needed_driver
 from tensorkiln.compiler.plugins.operators import kernel_operators
 from tensorkiln.compiler.prefetching import with_prefetches
+from tensorkiln.compiler.size_intervals import find_intervals, joined
 from tensorkiln.compiler.storage import Region, Storage
 from tensorkiln.compiler.tuning.tuner import Choice, Tuner
 from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
 from tensorkiln.plan.dtypes import numpy_dtype
 from tensorkiln.plan.program import Buffer, Kernel, Launch, Plan, Program, TensorSpec, map_steps, table_specs, walk
+
+_EFFORT_FOR_INTERVALS = 2  # each takes about as long to build as a whole profile
 
 
 def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], options: Options) -> Plan:
@@ -37,10 +42,16 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
         lowering = Lowering(Storage(), options)
         output_names = [output.name or "" for output in model.graph.outputs]
         plugins = kernel_operators(model, options)
-        programs = []
+        import_for = partial(import_model, model, extra=plugins)
+        tunable = options.given_sizes if tuner.is_timing and options.effort >= _EFFORT_FOR_INTERVALS else ()
+        wholes, programs = [], []  # of each profile, and of each of their intervals
         for done, inputs in enumerate(profiles):
             options.progress("Optimizing", done, len(profiles))
-            programs.append(_lower(import_model(model, inputs, plugins), inputs, output_names, lowering))
+            graph = import_for(inputs)
+            intervals = find_intervals(inputs, graph, tunable, import_for)
+            wholes.append(([x.condition for x in intervals], inputs, _output_specs(graph, output_names)))
+            programs += [_lower(x.graph, x.inputs, output_names, lowering) for x in intervals]
+            del graph, intervals  # they hold constants that the passes have replaced
         options.progress("Optimizing", len(profiles), len(profiles))
         if tuner.is_timing:
             programs = _merged(programs, tuner)
@@ -48,11 +59,8 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
         choices = tuner.choose(templates)
 
     kernels: dict[Kernel, int] = {}
-    for number, program in enumerate(programs):
-        drafts = with_prefetches(with_directions({x: choices[x].draft for x in _templates(program)}), options.target)
-        launches = {x: _launch(x, replace(choices[x], draft=draft), kernels) for x, draft in drafts.items()}
-        steps, arena_bytes, counter_bytes = place_buffers(map_steps(program.steps, lambda x: launches.get(x, x)))  # noqa: B023
-        programs[number] = replace(program, steps=steps, arena_bytes=arena_bytes, counter_bytes=counter_bytes)
+    placed = (_placed(program, choices, kernels, options) for program in programs)
+    programs = [joined(conditions, list(islice(placed, len(conditions))), *specs) for conditions, *specs in wholes]
     storage = lowering.storage
     return Plan(
         with_needed_driver(options.target, templates),
@@ -75,12 +83,24 @@ def _merged(programs: list[Program], tuner: Tuner) -> list[Program]:
     return [replace(program, steps=with_best_merges(program.steps, merges, times)) for program in programs]
 
 
+def _placed(
+    program: Program, choices: Mapping[Template[Any], Choice], kernels: dict[Kernel, int], options: Options
+) -> Program:
+    """With launches for its templates, and a place for each buffer. New kernels are numbered in `kernels`."""
+    drafts = with_prefetches(with_directions({x: choices[x].draft for x in _templates(program)}), options.target)
+    launches = {x: _launch(x, replace(choices[x], draft=draft), kernels) for x, draft in drafts.items()}
+    steps, arena_bytes, counter_bytes = place_buffers(map_steps(program.steps, lambda x: launches.get(x, x)))
+    return replace(program, steps=steps, arena_bytes=arena_bytes, counter_bytes=counter_bytes)
+
+
+def _output_specs(graph: Graph, names: list[str]) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(name, x.dtype.name, x.shape) for name, x in zip(names, graph.outputs, strict=True))
+
+
 def _lower(graph: Graph, inputs: tuple[TensorSpec, ...], output_names: list[str], lowering: Lowering) -> Program:
     images = lowering.options.images
     graph = with_preprocessing(graph, inputs, images)
-    outputs = tuple(
-        TensorSpec(name, x.dtype.name, x.shape) for name, x in zip(output_names, graph.outputs, strict=True)
-    )
+    outputs = _output_specs(graph, output_names)
     regions = (
         [_region(space, *entry) for entry in enumerate(specs)]
         for space, specs in (("input", table_specs(inputs, images)), ("output", outputs))

@@ -7,8 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 from tensorkiln.plan.cpu_plan import CpuPlan
-from tensorkiln.plan.program import Launch, Plan, walk
+from tensorkiln.plan.program import Launch, Plan, Pointer, Program, walk
 from tensorkiln.plan.signature import TensorInfo, describe_tensors
+from tensorkiln.plan.sizes import variables
 
 
 def device_kind(plan: Plan | CpuPlan) -> str:
@@ -57,7 +58,15 @@ def describe_launch(plan: Plan, launch: Launch, profile: int) -> dict[str, Any]:
         "warps": kernel.warps,
         "shared_bytes": kernel.shared_bytes,
         "profile": profile,
+        "tuned_for": _tuned_for(launch, plan.programs[profile]),
     }
+
+
+def _tuned_for(launch: Launch, program: Program) -> dict[str, int]:
+    """The values of the inputs' open sizes that its tactic was chosen at. They tell a profile's intervals apart."""
+    names = {atom.name for spec in program.inputs for size in spec.shape for atom in variables(size)}
+    used = (*launch.grid, *(x.buffer.nbytes if isinstance(x, Pointer) else x for x in launch.arguments))
+    return dict(sorted((atom.name, atom.typical) for size in used for atom in variables(size) if atom.name in names))
 
 
 def _tensor(info: TensorInfo) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, Literal, Union
@@ -31,7 +31,7 @@ class Atom:
     low: int
     high: int
     name: str = ""
-    typical: int = field(default=0, compare=False)
+    typical: int = 0  # compared, or caches would mix up sizes that differ only in it
 
     @cached_property
     def _digest(self) -> int:
