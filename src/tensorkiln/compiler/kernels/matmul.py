@@ -11,7 +11,7 @@ from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.code import Draft
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Indices, Order, Span
 from tensorkiln.compiler.kernels.matmul_tactics import Problem, Tiling
-from tensorkiln.compiler.kernels.operands import locate, tap_period
+from tensorkiln.compiler.kernels.operands import region_of, tap_period
 from tensorkiln.compiler.kernels.pieces import Dealing
 from tensorkiln.compiler.kernels.product_tile import ProductTile
 from tensorkiln.compiler.kernels.template import Template
@@ -31,8 +31,7 @@ class Product(Template[Tiling]):
 
     @property
     def right(self) -> Region:
-        operand = self.group.root.inputs[-1]
-        return locate(self.storage, operand, indexing.axes(operand.shape))[0]
+        return region_of(self.storage, self.group.root.inputs[-1])
 
     @property
     def run(self) -> int:

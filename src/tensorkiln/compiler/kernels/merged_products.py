@@ -8,7 +8,6 @@ from typing import Any
 from tensorkiln.compiler.kernels import matmul_tactics
 from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.matmul_tactics import Tiling
-from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.product_tile import ProductTile
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.kernels.values import Values
@@ -16,15 +15,17 @@ from tensorkiln.plan.sizes import Size
 
 
 @dataclass(eq=False)
-class WithPrologue(Product):
-    """A product that computes its left operand, such as a squeeze-and-excite's scaling, while it loads it."""
-
-    producer: Pointwise
+class _Merged(Product):
+    producer: Template[Any]
     consumer: Product
 
     @property
     def parts(self) -> tuple[Template[Any], ...]:
         return self.producer, self.consumer
+
+
+class WithPrologue(_Merged):
+    """A product that computes its left operand, such as a squeeze-and-excite's scaling, while it loads it."""
 
     def start(self) -> Values:
         values = super().start()
@@ -37,16 +38,10 @@ class WithPrologue(Product):
         return tactics[: 1 + len(tactics) // 2]
 
 
-@dataclass(eq=False)
-class Pair(Product):
+class Pair(_Merged):
     """A product whose epilogue reads another of its shape, such as an 8-bit shortcut, whose scale is its own."""
 
     producer: Product
-    consumer: Product
-
-    @property
-    def parts(self) -> tuple[Template[Any], ...]:
-        return self.producer, self.consumer
 
     def tactics(self) -> list[Tiling]:
         """The first tile is held in registers beside the second's sums."""

@@ -31,6 +31,10 @@ def locate(storage: Storage, operand: Tensor, index: Index) -> tuple[Region, Siz
     return region, region.address(index), bounds
 
 
+def region_of(storage: Storage, operand: Tensor) -> Region:
+    return locate(storage, operand, indexing.axes(operand.shape))[0]
+
+
 def tap_period(left: Tensor) -> int | None:
     """For how many steps along k a padded operand stays inside or outside its bounds: a conv's channels."""
     index = indexing.axes(left.shape)
@@ -74,7 +78,7 @@ def _block_of(fill: float) -> Tensor:
 
 def as_operand(values: Values, left: Tensor, value: Value, inside: Value | None, tiles: frozenset[str]) -> Value:
     """A computed tile that stands for `left`. Past the end of k it must be 0, since 0 * NaN is not."""
-    code, dtype = values.code, locate(values.storage, left, indexing.axes(left.shape))[0].dtype
+    code, dtype = values.code, region_of(values.storage, left).dtype
     if inside:
         value = code.let("tl.where({0}, {1}, {2})", inside, value, values.literal(0, dtype))
     if not tiles <= value.tiles:

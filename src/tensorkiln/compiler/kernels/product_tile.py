@@ -11,7 +11,7 @@ from tensorkiln.compiler.graph.primitives import Bound
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels.code import Value, type_name
 from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Span
-from tensorkiln.compiler.kernels.operands import as_operand, load, load_padded, locate, tap_period
+from tensorkiln.compiler.kernels.operands import as_operand, load, load_padded, locate, region_of, tap_period
 from tensorkiln.compiler.kernels.pieces import Dealing
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
@@ -57,7 +57,7 @@ class ProductTile:
         if not self.weights:
             return load(values, right, (self.batch, k[0], column), k[1].tiles | columns.tiles, bounds)
         corner, shape = zip(*map(values.indices.covered_by, (column, k[0])), strict=True)
-        dtype = locate(values.storage, right, indexing.axes(right.shape))[0].dtype
+        dtype = region_of(values.storage, right).dtype
         return values.code.let(
             "{0}.load([{1}, {2}]).T", values.code.tensor_map(self.weights, dtype, shape, "read"), *corner
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tensorkiln.compiler.graph import dtypes
 from tensorkiln.compiler.graph.primitives import Custom
 from tensorkiln.compiler.kernels.code import Draft, is_wide
-from tensorkiln.compiler.kernels.template import Template
+from tensorkiln.compiler.kernels.custom import HandWritten
 from tensorkiln.errors import ModelError
 from tensorkiln.plan.program import Kernel, Pointer, Target
 from tensorkiln.plan.targets import cuda_version
@@ -24,12 +24,7 @@ class CudaC(Custom):
     shared_bytes: int = 0
 
 
-class CompiledCuda(Template[str]):
-    is_timed = False
-
-    def tactics(self) -> list[str]:
-        return ["as written"]
-
+class CompiledCuda(HandWritten):
     def draft(self, tactic: str) -> Draft:
         from tensorkiln.compiler.plugins.nvrtc import compile_cubin
 
