@@ -224,7 +224,12 @@ def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
     """The value of `size`, given each variable by name. Dividing by an empty size gives 0."""
     if not isinstance(size, Expr):
         return size
-    return sum(c * math.prod(_evaluate_atom(atom, values) for atom in monomial) for monomial, c in size.terms)
+    result = 0
+    for monomial, term in size.terms:  # a run at new shapes waits for this, and generators take twice as long
+        for atom in monomial:
+            term = term * (values[atom.name] if atom.name else _evaluate_operation(atom, values))
+        result = result + term
+    return result
 
 
 def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
@@ -247,10 +252,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _evaluate_atom(atom: Atom, values: Mapping[str, Any]) -> Any:
-    if atom.name:
-        return values[atom.name]
-    left, right = (evaluate(operand, values) for operand in atom.operands)
+def _evaluate_operation(atom: Atom, values: Mapping[str, Any]) -> Any:
+    left, right = evaluate(atom.operands[0], values), evaluate(atom.operands[1], values)
     if atom.kind in ("min", "max"):  # as arithmetic, so that values may be arrays
         return left + (right - left) * (right < left if atom.kind == "min" else right > left)
     return combine(atom.kind, left, right)
