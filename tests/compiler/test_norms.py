@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tests.compiler.tools import check
+from tensorkiln.compiler.kernels import reduction
+from tests.compiler.tools import check, force
 from tests.support import make_model, random_array
 
 CONSTANTS = {
@@ -98,3 +99,16 @@ def test_parts_of_an_open_row_may_be_empty(device):
     model = make_model("g (float[2,N] x) => (y, z) { y = ReduceMax(x, last) z = ReduceSum(x, last) }", **CONSTANTS)
     inputs = [{"x": random_array(2, length) - 9} for length in (1, 13, 70001)]
     assert len(check(model, inputs, device, shapes={"N": tk.Range(1, 65536, 80000)})) > 2
+
+
+@pytest.mark.parametrize(("length", "number"), [(768, 0), (768, 1), (96, 0), (320, 1)])
+def test_a_row_in_chunks(length, number, device, monkeypatch):
+    tactic = reduction.in_chunks(length)[number]
+    force(monkeypatch, reduction.Reduction, tactic)
+    model = make_model(
+        f"g (float[37,{length}] x) => (y, mean) {{ n, mean = LayerNormalization(x, gain, shift) y = Softmax(n) }}",
+        gain=random_array(length),
+        shift=random_array(length, seed=1),
+    )
+    assert tactic.chunks * tactic.depth == length
+    assert set(check(model, {"x": random_array(37, length) + 3}, device)) == {"reduction"}

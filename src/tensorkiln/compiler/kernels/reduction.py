@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tensorkiln.compiler.graph import dtypes, indexing, maths
 from tensorkiln.compiler.graph.primitives import Reduce
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels.code import Draft, Value, number_text, power_of_two, type_name
-from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Indices, Span
 from tensorkiln.compiler.kernels.template import EMULATED_TILE, Template
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
 _COMBINERS = {"add": "maths.add", "mul": "maths.mul", "max": "maths.maximum", "min": "maths.minimum"}
+_WARP_ELEMENTS, _MOST_CHUNKS = 256, 8
 _LONGEST_HELD_ROW = 8192  # in registers, so that it is read only once
 
 
@@ -25,9 +26,36 @@ class Rows:
     rows: int
     depth: int  # elements of a row at a time
     warps: int
+    chunks: int = 1  # of `depth` elements each, that together hold a row
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.depth} warps={self.warps}"
+        return f"{self.rows}x{self.depth} warps={self.warps}" + f" chunks={self.chunks}" * (self.chunks > 1)
+
+
+def in_chunks(length: Size) -> list[Rows]:
+    """A row that is no power of two, without idle lanes. No chunk is wider than a warp, so warps exchange nothing."""
+    if not isinstance(length, int):
+        return []
+    depth = math.gcd(length, _WARP_ELEMENTS)
+    if depth < 32 or not 3 <= length // depth <= _MOST_CHUNKS:
+        return []
+    return [Rows(rows * _WARP_ELEMENTS // depth, depth, 4, length // depth) for rows in (4, 8)]
+
+
+class _TileIndices(Indices):
+    """Loads a vector, such as a norm's gain, for each row. Loaded once, it would have to pass through shared memory."""
+
+    rows: frozenset[str] = frozenset()
+
+    def load_at(
+        self,
+        pointer: Value,
+        offset: Value,
+        condition: Value | None,
+        tiles: frozenset[str] = frozenset(),
+        cache: str = "",
+    ) -> Value:
+        return super().load_at(pointer, offset, condition, tiles | self.rows if offset.tiles else tiles, cache)
 
 
 class Reduction(Template[Rows]):
@@ -59,17 +87,21 @@ class Reduction(Template[Rows]):
         ]
         if self.group.order[-1] not in reduced and share >= 512:  # a lone warp exchanges nothing through memory
             tactics.insert(1, Rows(128, min(usual, 16), 1))
+        if self.group.order[-1] in reduced and share >= 16:
+            tactics[1:1] = in_chunks(self.extent(reduced))
         return list(dict.fromkeys(tactics))[: 1 + 2 * self.options.effort]
 
     def draft(self, tactic: Rows) -> Draft:
         values = self.start()
+        values.indices = indices = _TileIndices(values.code)
         kept, reduced = self._axes
         programs = sizes.ceil_div(self.extent(kept), tactic.rows)
-        program = self.program(values.indices, programs)
-        row, rows = values.indices.tile("row", self.extent(kept), program, tactic.rows, ROWS)
-        held = None
-        if sizes.highest(self.extent(reduced)) <= tactic.depth and sizes.lowest(self.extent(reduced)) > 0:
-            held = values.indices.tile("k", self.extent(reduced), 0, tactic.depth, COLUMNS)
+        program = self.program(indices, programs)
+        row, rows = indices.tile("row", self.extent(kept), program, tactic.rows, ROWS)
+        indices.rows = rows.tiles
+        held, length = [], self.extent(reduced)
+        if sizes.highest(length) <= tactic.chunks * tactic.depth and sizes.lowest(length) > 0:
+            held = [indices.tile("k", length, chunk, tactic.depth, COLUMNS) for chunk in range(tactic.chunks)]
         sweep = _Sweep(self, values, tactic, row, rows.tiles, held)
         for tensor in self.group.members:
             if isinstance(tensor.op, Reduce) and tensor in self.group.live:
@@ -78,9 +110,10 @@ class Reduction(Template[Rows]):
         long = [store for store in self.group.stores if self._is_long(store[0], along)]
         values.position = self.position((kept, row))
         values.store(store for store in self.group.stores if store not in long)
-        if long:
-            with sweep.over_row():
-                values.store(long)
+        if tactic.chunks > 1:
+            values.code.stop_hoisting()  # registers are better spent on more rows at a time
+        for _ in sweep.over_row() if long else ():
+            values.store(long)
         return values.code.finish("reduction", [programs], tactic.warps)
 
     def _is_long(self, member: Tensor, along: set[sizes.Atom | None]) -> bool:
@@ -97,16 +130,16 @@ class _Sweep:
     tactic: Rows
     row: Size
     row_tiles: frozenset[str]
-    held: tuple[Size, Value] | None  # the positions in a row, where it fits one tile
+    held: list[Span]  # the positions in each chunk of a row, where it fits in registers
 
-    @contextmanager
     def over_row(self) -> Iterator[Value]:
-        """Code that runs for all of a row. Gives the positions."""
+        """Gives the positions for each copy of some code that, together, runs for all of a row."""
         kept, reduced = self.template._axes
         code, indices, length = self.values.code, self.values.indices, self.template.extent(reduced)
+        for k, positions in self.held:
+            self.values.position = self.template.position((kept, self.row), (reduced, k))
+            yield positions
         if self.held:
-            self.values.position = self.template.position((kept, self.row), (reduced, self.held[0]))
-            yield self.held[1]
             return
         steps, name = sizes.ceil_div(length, self.tactic.depth), code.fresh("step")
         with code.block(f"for {name} in range({indices.render(steps)}):"):
@@ -125,7 +158,7 @@ class _Sweep:
         shape = f"({self.tactic.rows}, {self.tactic.depth})"
         if not self.held:
             code.line(f"{total} = tl.full({shape}, {identity}, {type_name(dtype)})")
-        with self.over_row() as positions:
+        for chunk, positions in enumerate(self.over_row()):
             value = values.member(source) if source in values.group.members else values.at(source, values.position)
             if inside := values.indices.mask(positions.tiles):
                 value = code.let(
@@ -133,7 +166,7 @@ class _Sweep:
                 )
             code.line(
                 f"{total} = tl.broadcast_to({value}, {shape})"
-                if self.held
+                if self.held and not chunk
                 else f"{total} = {combiner}({total}, {value})"
             )
         result = code.fresh("reduced")
