@@ -141,6 +141,8 @@ class Case:
         row["build_s"] = time.perf_counter() - start
         details = engine.inspect()
         row |= {"kernels": len(details["kernels"]), "arena_bytes": details["arena_bytes"]}
+        if details["live_bytes"]:
+            row["arena_over_live"] = details["arena_bytes"] / details["live_bytes"]
         self.engines[row["contender"]] = engine
         inputs = self.inputs if self.device == "cuda" else _to_numpy(self.sample)
         return lambda: engine.run(inputs)

@@ -70,6 +70,7 @@ def format_row(case: Record, row: Record) -> str:
         text += "  WRONG"
     if "precision" in row:
         text += f"  floor {max(row['floor_arithmetic_ms'], row['floor_bytes_ms']):.3f}"
+        text += f"  arena {row['arena_over_live']:.3f}x live" if "arena_over_live" in row else ""
         text += "" if row["same_bits"] else "  BITS VARY"
     if "ratio" in row:
         text += f"  {row['ratio']:.2f}x {row['best_peer']} (single {row['latency_ratio']:.2f}x)"

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorkiln.plan import sizes
-from tensorkiln.plan.program import Buffer, If, Launch, Loop, Pointer, ReadSize, Step, map_steps
+from tensorkiln.plan.lives import Life, find_lives, peak
+from tensorkiln.plan.program import Buffer, Launch, Pointer, ReadSize, Step, map_steps
 
 ALIGNMENT = 256
+_MOST_TRIES = 8
 
 
 def place_buffers(steps: tuple[Step, ...]) -> tuple[tuple[Step, ...], int, int]:
     """The steps with each buffer's offset filled in, the arena's bytes and the counters' bytes."""
-    lives: dict[Buffer, tuple[int, int]] = {}
-    _trace(steps, itertools.count(), lives)
+    lives = find_lives(steps)
     offsets = _pack({buffer: life for buffer, life in lives.items() if buffer.space == "arena"})
-    arena_bytes = max((offset + _capacity(buffer) for buffer, offset in offsets.items()), default=0)
+    arena_bytes = _end(offsets)
     counter_bytes = 0
     for buffer in lives:
         if buffer.space == "counters":
@@ -30,32 +29,27 @@ def _capacity(buffer: Buffer) -> int:
     return -(-max(sizes.highest(buffer.nbytes), 0) // ALIGNMENT) * ALIGNMENT
 
 
-def _trace(steps: tuple[Step, ...], clock: Iterator[int], lives: dict[Buffer, tuple[int, int]]) -> None:
-    def touch(buffer: Buffer, time: int) -> None:
-        first, last = lives.get(buffer, (time, time))
-        lives[buffer] = min(first, time), max(last, time)
-
-    for step in steps:
-        now = next(clock)
-        match step:
-            case Launch():
-                for argument in step.arguments:
-                    if isinstance(argument, Pointer):
-                        touch(argument.buffer, now)
-            case ReadSize():
-                touch(step.buffer, now)
-            case If():
-                _trace(step.then + step.otherwise, clock, lives)
-            case Loop():
-                # Whatever a turn touches may be needed by the next.
-                inner: dict[Buffer, tuple[int, int]] = {}
-                _trace(step.body, clock, inner)
-                for buffer, time in itertools.product(inner, (now, next(clock))):
-                    touch(buffer, time)
+def _pack(lives: dict[Buffer, Life]) -> dict[Buffer, int]:
+    """Largest first, which nearly always leaves no waste. Where it does, those that stick out go first in a new try."""
+    capacities, neighbours = {buffer: _capacity(buffer) for buffer in lives}, _neighbours(lives)
+    order = sorted(lives, key=lambda buffer: -capacities[buffer])
+    least, packings = peak(capacities, lives), []
+    for _ in range(_MOST_TRIES):
+        offsets = _first_fit(order, capacities, neighbours)
+        packings.append(offsets)
+        outside = {buffer for buffer in order if offsets[buffer] + capacities[buffer] > least}
+        if not outside:
+            break
+        order = [x for x in reversed(order) if x in outside] + [x for x in order if x not in outside]
+    return min(packings, key=_end)
 
 
-def _pack(lives: dict[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
-    """Largest first, each in the lowest gap among those that it lives beside."""
+def _end(offsets: dict[Buffer, int]) -> int:
+    return max((offset + _capacity(buffer) for buffer, offset in offsets.items()), default=0)
+
+
+def _neighbours(lives: dict[Buffer, Life]) -> dict[Buffer, list[Buffer]]:
+    """For each, those that it lives beside."""
     neighbours: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in lives}
     alive: list[Buffer] = []
     for buffer in sorted(lives, key=lives.__getitem__):
@@ -64,9 +58,15 @@ def _pack(lives: dict[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
             neighbours[buffer].append(other)
             neighbours[other].append(buffer)
         alive.append(buffer)
-    capacities = {buffer: _capacity(buffer) for buffer in lives}
+    return neighbours
+
+
+def _first_fit(
+    order: list[Buffer], capacities: dict[Buffer, int], neighbours: dict[Buffer, list[Buffer]]
+) -> dict[Buffer, int]:
+    """Each in the lowest gap among its neighbours."""
     offsets: dict[Buffer, int] = {}
-    for buffer in sorted(lives, key=lambda buffer: -capacities[buffer]):
+    for buffer in order:
         offset = 0
         for start, end in sorted((offsets[x], offsets[x] + capacities[x]) for x in neighbours[buffer] if x in offsets):
             if offset + capacities[buffer] <= start:

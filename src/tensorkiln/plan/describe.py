@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tensorkiln.plan.cpu_plan import CpuPlan
+from tensorkiln.plan.lives import live_bytes
 from tensorkiln.plan.program import Launch, Plan, Pointer, Program, walk
 from tensorkiln.plan.signature import TensorInfo, describe_tensors
 from tensorkiln.plan.sizes import variables
@@ -29,6 +30,7 @@ def describe(plan: Plan | CpuPlan, metadata: Mapping[str, Any]) -> dict[str, Any
         "images": {port.name: asdict(port.options) for port in plan.images},
         "kernels": [],
         "arena_bytes": max(program.arena_bytes for program in plan.programs),
+        "live_bytes": 0,
         "weight_bytes": sum(weight.nbytes for weight in plan.weights),
         "quantization": metadata.get("quantization"),
         "metadata": {key: value for key, value in metadata.items() if key != "quantization"},
@@ -36,6 +38,7 @@ def describe(plan: Plan | CpuPlan, metadata: Mapping[str, Any]) -> dict[str, Any
     if isinstance(plan, CpuPlan):
         description["weight_bytes"] += len(plan.model)
         return description
+    description["live_bytes"] = max(live_bytes(program.steps) for program in plan.programs)
     if not plan.target.emulated:
         description["target"] = {**asdict(plan.target), "arch": f"sm_{plan.target.arch}"}
     description["kernels"] = [
