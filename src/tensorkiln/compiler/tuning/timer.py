@@ -11,12 +11,15 @@ import numpy as np
 from filelock import FileLock
 
 from tensorkiln.compiler.graph import dtypes
-from tensorkiln.compiler.tuning.trials import Entrant, Slot
+from tensorkiln.compiler.tuning.trials import Entrant, Rehearsal, Slot, slot_name
+from tensorkiln.plan.program import Buffer
+from tensorkiln.plan.schedule import Run
 from tensorkiln.runtime.cuda.driver import call, cu
 from tensorkiln.runtime.cuda.gpu import open_gpu
 from tensorkiln.runtime.cuda.graph import Graph
 from tensorkiln.runtime.cuda.kernels import KernelCall, LoadedKernel
 from tensorkiln.runtime.cuda.memory import DeviceMemory
+from tensorkiln.runtime.cuda.replay import Replay
 from tensorkiln.runtime.cuda.streams import Event, Stream
 
 _TYPES = {signature: dtype for dtype, (_, signature) in dtypes.TRITON_NAMES.items()}
@@ -32,6 +35,13 @@ def time_trial(gpu: int, entrants: list[Entrant]) -> list[float | None]:
     bench = _bench(gpu)
     with bench.lock, bench.gpu:
         return bench.time(entrants)
+
+
+def time_rehearsal(gpu: int, rehearsal: Rehearsal) -> list[float]:
+    """Microseconds for each graph."""
+    bench = _bench(gpu)
+    with bench.lock, bench.gpu:
+        return bench.rehearse(rehearsal)
 
 
 def start(gpu: int) -> None:
@@ -80,6 +90,19 @@ class _Bench:
         times.update(zip(finalists, self._race([graphs[place] for place in finalists], 9), strict=True))
         return [round(times[place] / repeats, 3) if place in times else None for place in range(len(entrants))]
 
+    def rehearse(self, rehearsal: Rehearsal) -> list[float]:
+        def locate(buffer: Buffer) -> tuple[None, int]:
+            return None, self._memory.address + self._offsets[slot_name(buffer)] + buffer.offset
+
+        self._lay_out(rehearsal.slots)
+        kernels, graphs = [LoadedKernel(self.gpu, kernel) for kernel in rehearsal.kernels], []
+        for launches in rehearsal.graphs:
+            replay = Replay(Run(launches, (), True), kernels, locate)
+            replay.resize({})
+            graphs.append(replay.graph())
+        self._race(graphs, 1)  # a graph's first launch also uploads it
+        return self._race(graphs, 5, in_a_row=4)
+
     def _call(self, entrant: Entrant) -> KernelCall:
         arguments = [self._address(x) if isinstance(x, Slot) else x for x in entrant.arguments]
         launch = KernelCall(LoadedKernel(self.gpu, entrant.kernel), entrant.grid, arguments)
@@ -89,7 +112,7 @@ class _Bench:
                 launch.maps[place].encode(arguments[place] + start, rows, columns, stride)
         return launch
 
-    def _race(self, graphs: list[Graph], rounds: int) -> list[float]:
+    def _race(self, graphs: list[Graph], rounds: int, in_a_row: int = 1) -> list[float]:
         """Median microseconds. They take turns, so that a drifting clock favours none."""
         spans = []
         for graph in graphs * rounds:
@@ -97,11 +120,12 @@ class _Bench:
             call(cu.cuMemsetD32Async, self._filler.address, 0, self._filler.nbytes // 4, self._stream.handle)
             spans.append((Event(self.gpu, timed=True), Event(self.gpu, timed=True)))
             spans[-1][0].record(self._stream.handle)
-            graph.launch(self._stream.handle)
+            for _ in range(in_a_row):
+                graph.launch(self._stream.handle)
             spans[-1][1].record(self._stream.handle)
         self._stream.synchronize()
         times = np.reshape([end.ms_since(begin) for begin, end in spans], (rounds, len(graphs)))
-        return (1000 * np.median(times, axis=0)).tolist()
+        return (1000 / in_a_row * np.median(times, axis=0)).tolist()
 
     def _lay_out(self, slots: list[Slot]) -> None:
         self._offsets, end = {}, 0

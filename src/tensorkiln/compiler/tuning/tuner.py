@@ -6,20 +6,18 @@ import logging
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from importlib.metadata import version
+from dataclasses import dataclass, replace
 from typing import Any
-
-import xxhash
 
 from tensorkiln.compiler.kernels.code import Draft
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.tuning import trials
+from tensorkiln.compiler.tuning.contest import Contest, contest_of
+from tensorkiln.compiler.tuning.families import find_leaders, shortlist
 from tensorkiln.compiler.tuning.timing_cache import Times, TimingCache
 from tensorkiln.errors import DeviceError, Error, ModelError
-from tensorkiln.plan import sizes
-from tensorkiln.plan.program import Kernel, Pointer
+from tensorkiln.plan.program import Kernel
 from tensorkiln.plan.targets import FIRST_OVERLAPPING_ARCH
 from tensorkiln.runtime.workers import Pool, Worker, shared_pool
 
@@ -27,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _TOOLCHAIN, _TIMER = "tensorkiln.compiler.tuning.toolchain", "tensorkiln.compiler.tuning.timer"
 _NODES_PER_WORKER = 8
-_TRITON = version("triton")
+_EFFORT_FOR_ALL = 3  # from which no kernel goes by the times of a similar one
 
 
 @dataclass(frozen=True)
@@ -37,35 +35,15 @@ class Choice:
     kernel: Kernel
 
 
-@dataclass
-class _Contest:
-    """The tactics of all templates that would generate the same kernel."""
-
-    key: str
-    template: Template[Any]
-    tactics: dict[str, Any]  # by name, the likeliest first
-    drafts: dict[str, Draft] = field(default_factory=dict)
-    kernels: dict[str, Kernel] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-    winner: str = ""
-
-    def draft(self, name: str) -> Draft:
-        if name not in self.drafts:
-            self.drafts[name] = self.template.draft(self.tactics[name])
-        return self.drafts[name]
-
-    def first_draft(self) -> Draft:
-        return self.draft(next(iter(self.tactics)))
-
-
 class Tuner:
     def __init__(self, options: Options, nodes: int) -> None:
         self._options = options
         self._early_workers = min(shared_pool().size, nodes // _NODES_PER_WORKER + 1)
         self._cache = TimingCache(options.timing_cache if options.gpu is not None else None)
         self._timer = Worker()
-        self._entered: dict[Template[Any], _Contest] = {}
-        self._contests: dict[str, _Contest] = {}  # the first with each key
+        self._entered: dict[Template[Any], Contest] = {}
+        self._contests: dict[str, Contest] = {}  # the first with each key
+        self._leaders: dict[Template[Any], Template[Any]] = {}
 
     def __enter__(self) -> Tuner:
         for _ in range(0 if self._options.target.emulated else self._early_workers):
@@ -85,20 +63,26 @@ class Tuner:
 
     def measure(self, templates: Sequence[Template[Any]]) -> dict[Template[Any], float]:
         """The microseconds of each one's best tactic, for those that can be timed."""
-        self._time(
-            [
-                contest
-                for contest in self._shared(templates)
-                if contest.template.is_timed and not self._cache.get(contest.key)
-            ]
-        )
-        times = {
-            template: [us for us in self._cache.get(self._enter(template).key).values() if us] for template in templates
-        }
-        return {template: min(each) for template, each in times.items() if each}
+        contests = [contest for contest in self._shared(templates) if contest.template.is_timed]
+        if self._options.effort < _EFFORT_FOR_ALL:
+            self._leaders = find_leaders([contest.template for contest in contests])
+        untimed = [contest for contest in contests if not self._cache.get(contest.key)]
+        self._time({x: list(x.tactics) for x in untimed if x.template not in self._leaders})
+        # Merging drops many kernels, so a follower's check waits until it is chosen.
+        previews = [_preview(x) for x in untimed if x.template in self._leaders]
+        self._time_followers(previews, checked=False)
+        times = {}
+        for template in templates:
+            contest = self._enter(template)
+            each = self._cache.get(_preview(contest).key) or self._cache.get(contest.key)
+            if best := min(filter(None, each.values()), default=None):
+                times[template] = best
+        return times
 
     def choose(self, templates: Sequence[Template[Any]]) -> dict[Template[Any], Choice]:
-        self._settle(self._shared(templates))
+        contests = self._shared(templates)
+        self._time_followers([x for x in contests if x.template in self._leaders], checked=True)
+        self._settle(contests)
         choices = {}
         for template in templates:
             own = self._enter(template)
@@ -108,57 +92,56 @@ class Tuner:
             choices[template] = Choice(contest.winner, own.draft(contest.winner), contest.kernels[contest.winner])
         return choices
 
-    def _shared(self, templates: Sequence[Template[Any]]) -> list[_Contest]:
+    def _shared(self, templates: Sequence[Template[Any]]) -> list[Contest]:
         return [self._contests[key] for key in dict.fromkeys(self._enter(template).key for template in templates)]
 
-    def _enter(self, template: Template[Any]) -> _Contest:
+    def _enter(self, template: Template[Any]) -> Contest:
         if template not in self._entered:
-            contest = self._entered[template] = _Contest("", template, template.tactics_by_name)
-            draft = contest.first_draft()
-            extents = (*draft.grid, *template.group.domain, *(x for x in draft.arguments if isinstance(x, sizes.Expr)))
-            shapes = [(sizes.typical(size), sizes.lowest(size), sizes.highest(size)) for size in extents]
-            identity = (
-                draft.source,
-                draft.parameters,
-                draft.warps,
-                shapes,
-                [x.buffer.space == "arena" for x in draft.arguments if isinstance(x, Pointer)],  # those may get maps
-                list(contest.tactics),
-                self._options.target,
-                _TRITON,
-            )
-            contest.key = xxhash.xxh3_128_hexdigest(repr(identity).encode())
+            contest = self._entered[template] = contest_of(template, self._options.target)
             self._contests.setdefault(contest.key, contest)
         return self._entered[template]
 
-    def _time(self, contests: list[_Contest]) -> None:
-        if not contests:
+    def _time_followers(self, contests: list[Contest], checked: bool) -> None:
+        entrants = {}
+        for contest in (x for x in contests if not self._cache.get(x.key)):
+            leader = self._enter(self._leaders[contest.template])
+            entrants[contest] = shortlist(contest.template, leader.template, self._cache.get(leader.key), checked)
+        self._time(entrants)
+        undecided = [x for x, names in entrants.items() if not self._cache.get(x.key) and len(names) < len(x.tactics)]
+        self._time({x: list(x.tactics) for x in undecided})
+
+    def _time(self, entrants: dict[Contest, list[str]]) -> None:
+        if not entrants:
             return
         _in_background(self._timer, f"{_TIMER}:start", self._options.gpu)
         # Merged kernels take the longest to compile, so they start first.
-        contests = sorted(contests, key=lambda contest: -len(contest.template.parts))
-        self._compile([(contest, name) for contest in contests for name in contest.tactics], "Compiling tactics")
+        contests = sorted(entrants, key=lambda contest: -len(contest.template.parts))
+        wanted = [(x, name) for x in contests for name in entrants[x] if name not in (*x.kernels, *x.failures)]
+        self._compile(wanted, "Compiling tactics")
         for done, contest in enumerate(contests, 1):
-            if names := [name for name in contest.tactics if name in contest.kernels]:
+            names = [name for name in entrants[contest] if name in contest.kernels]
+            if names and (names == entrants[contest] or contest.has_no_others(names)):
                 self._race(contest, names)
             self._options.progress("Timing tactics", done, len(contests))
 
-    def _race(self, contest: _Contest, names: list[str]) -> None:
+    def _race(self, contest: Contest, names: list[str]) -> None:
         trial = trials.prepare([(contest.drafts[name], contest.kernels[name]) for name in names])
         try:
             measured = self._timer.call(f"{_TIMER}:time_trial", self._options.gpu, trial)
         except DeviceError as error:
-            log.warning("The tactics of %s can't be timed, so one is chosen by rule: %s", _place(contest), error)
+            log.warning("The tactics of %s can't be timed, so one is chosen by rule: %s", contest.place, error)
             self._timer.close()
+            return
+        if None in measured and not contest.has_no_others(names):  # a few can't tell which of them is wrong
             return
         times: Times = dict.fromkeys(contest.tactics) | dict(zip(names, measured, strict=True))
         self._cache.put(contest.key, times)
         for name in names:
             if times[name] is None:
-                log.warning("The tactic %s of %s disagrees with the others, and is not used.", name, _place(contest))
-        log.debug("Times in us of %s %s: %s", _place(contest), list(contest.template.group.domain), times)
+                log.warning("The tactic %s of %s disagrees with the others, and is not used.", name, contest.place)
+        log.debug("Times in us of %s %s: %s", contest.place, list(contest.template.group.domain), times)
 
-    def _settle(self, contests: list[_Contest]) -> None:
+    def _settle(self, contests: list[Contest]) -> None:
         """Each contest gets the best of its tactics that compiles."""
         while contests:
             for contest in contests:
@@ -168,7 +151,7 @@ class Tuner:
                 ]
                 if not usable:
                     reason = next(iter(contest.failures.values()), "its tactics disagree")
-                    raise ModelError(f"No kernel could be made for {_place(contest)}: {reason}")
+                    raise ModelError(f"No kernel could be made for {contest.place}: {reason}")
                 contest.winner = min(usable, key=lambda name: times.get(name) or float("inf"))
             self._compile(
                 [(contest, contest.winner) for contest in contests if contest.winner not in contest.kernels],
@@ -176,7 +159,7 @@ class Tuner:
             )
             contests = [contest for contest in contests if contest.winner not in contest.kernels]
 
-    def _compile(self, wanted: list[tuple[_Contest, str]], stage: str) -> None:
+    def _compile(self, wanted: list[tuple[Contest, str]], stage: str) -> None:
         target, is_secret = self._options.target, self._options.is_secret
         # A generator, so that workers compile the first drafts while later ones are being written.
         drafts = (contest.draft(name) for contest, name in wanted)
@@ -194,7 +177,7 @@ class Tuner:
                 contest.kernels[name] = result
             else:
                 contest.failures[name] = result
-                log.debug("The tactic %s of %s is not used: %s", name, _place(contest), result)
+                log.debug("The tactic %s of %s is not used: %s", name, contest.place, result)
             self._options.progress(stage, done, len(wanted))
 
 
@@ -204,9 +187,9 @@ def as_kernel(draft: Draft, arch: int) -> Kernel:
     return Kernel(draft.name, draft.parameters, draft.warps, draft.source, overlaps=arch >= FIRST_OVERLAPPING_ARCH)
 
 
-def _place(contest: _Contest) -> str:
-    origins = [name for member in contest.template.group.live for name in member.origins]
-    return f"node {origins[0]!r}" if origins else "a copy"
+def _preview(contest: Contest) -> Contest:
+    """With the same kernels. Its times are unchecked, so they are kept apart, and serve only to choose merges."""
+    return replace(contest, key=f"{contest.key} preview")
 
 
 def _in_background(worker: Worker | Pool, function: str, *arguments: Any) -> None:
