@@ -125,8 +125,11 @@ class Replay:
             for call in self.active:
                 call.launch(stream)
             return
+        (self._graph or self.graph()).launch(stream)
+
+    def graph(self) -> Graph:
         if self._graph is None:
             calls = list(self.active)
             self._nodes = {call: node for node, call in enumerate(calls)}
-            self._graph = Graph(calls[0].loaded.gpu, calls, dependencies(list(self.active.values())))
-        self._graph.launch(stream)
+            self._graph = Graph(next(iter(self._calls)).loaded.gpu, calls, dependencies(list(self.active.values())))
+        return self._graph
