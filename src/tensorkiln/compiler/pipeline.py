@@ -27,13 +27,15 @@ from tensorkiln.compiler.plugins.operators import kernel_operators
 from tensorkiln.compiler.prefetching import with_prefetches
 from tensorkiln.compiler.size_intervals import find_intervals, joined
 from tensorkiln.compiler.storage import Region, Storage
-from tensorkiln.compiler.tuning.tuner import Choice, Tuner
+from tensorkiln.compiler.tuning.contest import Choice
+from tensorkiln.compiler.tuning.rehearsal import rehearse
+from tensorkiln.compiler.tuning.tuner import Tuner
 from tensorkiln.errors import ModelError
 from tensorkiln.plan import sizes
 from tensorkiln.plan.dtypes import numpy_dtype
 from tensorkiln.plan.program import Buffer, Kernel, Launch, Plan, Program, TensorSpec, map_steps, table_specs, walk
 
-_EFFORT_FOR_INTERVALS = 2  # each takes about as long to build as a whole profile
+_THOROUGH_EFFORT = 2  # from which wide ranges are tuned at their ends too, and small graphs as a whole
 
 
 def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], options: Options) -> Plan:
@@ -43,7 +45,8 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
         output_names = [output.name or "" for output in model.graph.outputs]
         plugins = kernel_operators(model, options)
         import_for = partial(import_model, model, extra=plugins)
-        tunable = options.given_sizes if tuner.is_timing and options.effort >= _EFFORT_FOR_INTERVALS else ()
+        is_thorough = tuner.is_timing and options.effort >= _THOROUGH_EFFORT
+        tunable = options.given_sizes if is_thorough else ()
         wholes, programs = [], []  # of each profile, and of each of their intervals
         for done, inputs in enumerate(profiles):
             options.progress("Optimizing", done, len(profiles))
@@ -56,6 +59,8 @@ def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], op
         if tuner.is_timing:
             programs = _merged(programs, tuner)
         templates = [template for program in programs for template in _templates(program)]
+        if is_thorough:
+            rehearse([_templates(program) for program in programs], tuner)
         choices = tuner.choose(templates)
 
     kernels: dict[Kernel, int] = {}

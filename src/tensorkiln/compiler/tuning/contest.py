@@ -16,6 +16,13 @@ from tensorkiln.plan.program import Kernel, Pointer, Target
 _TRITON = version("triton")
 
 
+@dataclass(frozen=True)
+class Choice:
+    tactic: str
+    draft: Draft
+    kernel: Kernel
+
+
 @dataclass(eq=False)
 class Contest:
     """The tactics of all templates that would generate the same kernel."""
@@ -26,6 +33,7 @@ class Contest:
     drafts: dict[str, Draft] = field(default_factory=dict)
     kernels: dict[str, Kernel] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    preferred: str = ""  # by the time of the whole graph
     winner: str = ""
 
     def draft(self, name: str) -> Draft:
@@ -60,5 +68,9 @@ def contest_of(template: Template[Any], target: Target) -> Contest:
         target,
         _TRITON,
     )
-    contest.key = xxhash.xxh3_128_hexdigest(repr(identity).encode())
+    contest.key = digest(identity)
     return contest
+
+
+def digest(identity: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(identity).encode())

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tensorkiln.compiler.kernels.code import Draft
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.options import Options
 from tensorkiln.compiler.tuning import trials
-from tensorkiln.compiler.tuning.contest import Contest, contest_of
+from tensorkiln.compiler.tuning.contest import Choice, Contest, contest_of
 from tensorkiln.compiler.tuning.families import find_leaders, shortlist
 from tensorkiln.compiler.tuning.timing_cache import Times, TimingCache
 from tensorkiln.errors import DeviceError, Error, ModelError
@@ -28,18 +28,11 @@ _NODES_PER_WORKER = 8
 _EFFORT_FOR_ALL = 3  # from which no kernel goes by the times of a similar one
 
 
-@dataclass(frozen=True)
-class Choice:
-    tactic: str
-    draft: Draft
-    kernel: Kernel
-
-
 class Tuner:
     def __init__(self, options: Options, nodes: int) -> None:
         self._options = options
         self._early_workers = min(shared_pool().size, nodes // _NODES_PER_WORKER + 1)
-        self._cache = TimingCache(options.timing_cache if options.gpu is not None else None)
+        self.cache = TimingCache(options.timing_cache if options.gpu is not None else None)
         self._timer = Worker()
         self._entered: dict[Template[Any], Contest] = {}
         self._contests: dict[str, Contest] = {}  # the first with each key
@@ -52,7 +45,7 @@ class Tuner:
 
     def __exit__(self, *_: object) -> None:
         self._timer.close()
-        self._cache.save()
+        self.cache.save()
 
     @property
     def is_timing(self) -> bool:
@@ -66,7 +59,7 @@ class Tuner:
         contests = [contest for contest in self._shared(templates) if contest.template.is_timed]
         if self._options.effort < _EFFORT_FOR_ALL:
             self._leaders = find_leaders([contest.template for contest in contests])
-        untimed = [contest for contest in contests if not self._cache.get(contest.key)]
+        untimed = [contest for contest in contests if not self.cache.get(contest.key)]
         self._time({x: list(x.tactics) for x in untimed if x.template not in self._leaders})
         # Merging drops many kernels, so a follower's check waits until it is chosen.
         previews = [_preview(x) for x in untimed if x.template in self._leaders]
@@ -74,7 +67,7 @@ class Tuner:
         times = {}
         for template in templates:
             contest = self._enter(template)
-            each = self._cache.get(_preview(contest).key) or self._cache.get(contest.key)
+            each = self.cache.get(_preview(contest).key) or self.cache.get(contest.key)
             if best := min(filter(None, each.values()), default=None):
                 times[template] = best
         return times
@@ -92,8 +85,30 @@ class Tuner:
             choices[template] = Choice(contest.winner, own.draft(contest.winner), contest.kernels[contest.winner])
         return choices
 
+    def contest_for(self, template: Template[Any]) -> Contest:
+        return self._contests[self._enter(template).key]
+
+    def choice_of(self, template: Template[Any], name: str) -> Choice | None:
+        """If that tactic has compiled, and its kernel serves this template too."""
+        draft, contest = self._enter(template).draft(name), self.contest_for(template)
+        is_usable = name in contest.kernels and draft.source == contest.draft(name).source
+        return Choice(name, draft, contest.kernels[name]) if is_usable else None
+
+    def compile_tactics(self, names: Mapping[Contest, list[str]]) -> None:
+        wanted = [(x, name) for x, own in names.items() for name in own if name not in (*x.kernels, *x.failures)]
+        self._compile(wanted, "Compiling tactics")
+
+    def ask_timer(self, function: str, job: object, what: str) -> Any:
+        """None if the GPU fails at it."""
+        try:
+            return self._timer.call(f"{_TIMER}:{function}", self._options.gpu, job)
+        except DeviceError as error:
+            log.warning("%s can't be timed, so tactics are chosen without that: %s", what, error)
+            self._timer.close()
+            return None
+
     def _shared(self, templates: Sequence[Template[Any]]) -> list[Contest]:
-        return [self._contests[key] for key in dict.fromkeys(self._enter(template).key for template in templates)]
+        return list(dict.fromkeys(map(self.contest_for, templates)))
 
     def _enter(self, template: Template[Any]) -> Contest:
         if template not in self._entered:
@@ -103,11 +118,11 @@ class Tuner:
 
     def _time_followers(self, contests: list[Contest], checked: bool) -> None:
         entrants = {}
-        for contest in (x for x in contests if not self._cache.get(x.key)):
+        for contest in (x for x in contests if not self.cache.get(x.key)):
             leader = self._enter(self._leaders[contest.template])
-            entrants[contest] = shortlist(contest.template, leader.template, self._cache.get(leader.key), checked)
+            entrants[contest] = shortlist(contest.template, leader.template, self.cache.get(leader.key), checked)
         self._time(entrants)
-        undecided = [x for x, names in entrants.items() if not self._cache.get(x.key) and len(names) < len(x.tactics)]
+        undecided = [x for x, names in entrants.items() if not self.cache.get(x.key) and len(names) < len(x.tactics)]
         self._time({x: list(x.tactics) for x in undecided})
 
     def _time(self, entrants: dict[Contest, list[str]]) -> None:
@@ -116,8 +131,7 @@ class Tuner:
         _in_background(self._timer, f"{_TIMER}:start", self._options.gpu)
         # Merged kernels take the longest to compile, so they start first.
         contests = sorted(entrants, key=lambda contest: -len(contest.template.parts))
-        wanted = [(x, name) for x in contests for name in entrants[x] if name not in (*x.kernels, *x.failures)]
-        self._compile(wanted, "Compiling tactics")
+        self.compile_tactics({contest: entrants[contest] for contest in contests})
         for done, contest in enumerate(contests, 1):
             names = [name for name in entrants[contest] if name in contest.kernels]
             if names and (names == entrants[contest] or contest.has_no_others(names)):
@@ -126,16 +140,13 @@ class Tuner:
 
     def _race(self, contest: Contest, names: list[str]) -> None:
         trial = trials.prepare([(contest.drafts[name], contest.kernels[name]) for name in names])
-        try:
-            measured = self._timer.call(f"{_TIMER}:time_trial", self._options.gpu, trial)
-        except DeviceError as error:
-            log.warning("The tactics of %s can't be timed, so one is chosen by rule: %s", contest.place, error)
-            self._timer.close()
+        measured = self.ask_timer("time_trial", trial, f"The kernel of {contest.place}")
+        if measured is None:
             return
         if None in measured and not contest.has_no_others(names):  # a few can't tell which of them is wrong
             return
         times: Times = dict.fromkeys(contest.tactics) | dict(zip(names, measured, strict=True))
-        self._cache.put(contest.key, times)
+        self.cache.put(contest.key, times)
         for name in names:
             if times[name] is None:
                 log.warning("The tactic %s of %s disagrees with the others, and is not used.", name, contest.place)
@@ -145,14 +156,15 @@ class Tuner:
         """Each contest gets the best of its tactics that compiles."""
         while contests:
             for contest in contests:
-                times = self._cache.get(contest.key)
+                times = self.cache.get(contest.key)
                 usable = [
                     name for name in contest.tactics if name not in contest.failures and times.get(name, 0) is not None
                 ]
                 if not usable:
                     reason = next(iter(contest.failures.values()), "its tactics disagree")
                     raise ModelError(f"No kernel could be made for {contest.place}: {reason}")
-                contest.winner = min(usable, key=lambda name: times.get(name) or float("inf"))
+                fastest = min(usable, key=lambda name: times.get(name) or float("inf"))
+                contest.winner = contest.preferred if contest.preferred in usable else fastest
             self._compile(
                 [(contest, contest.winner) for contest in contests if contest.winner not in contest.kernels],
                 "Compiling",
