@@ -9,12 +9,12 @@ from typing import Any
 from tensorkiln.compiler.fusion import Group, fuse
 from tensorkiln.compiler.graph import constants, dtypes, indexing, primitives
 from tensorkiln.compiler.graph.tensor import Graph, Tensor, scope
-from tensorkiln.compiler.kernels.attention import FlashAttention
 from tensorkiln.compiler.kernels.custom import HandWritten
 from tensorkiln.compiler.kernels.pointwise import Pointwise
 from tensorkiln.compiler.kernels.reduction import Reduction
 from tensorkiln.compiler.kernels.rowwise import Rowwise
 from tensorkiln.compiler.kernels.stacked_conv import StackedConv
+from tensorkiln.compiler.kernels.team_attention import TeamAttention
 from tensorkiln.compiler.kernels.team_product import TeamProduct
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.layout import assign_layouts
@@ -59,7 +59,7 @@ class Lowering:
             case primitives.MatMul(lines=lines):
                 kind = StackedConv if lines else TeamProduct
             case primitives.Attention():
-                kind = FlashAttention
+                kind = TeamAttention
             case primitives.Reduce(window=False):
                 kind = Reduction
             case primitives.RunMoment() | primitives.RowStatistic():

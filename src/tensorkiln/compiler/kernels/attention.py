@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln.compiler import precision
@@ -10,13 +11,13 @@ from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import Attention, Index
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels.code import Draft, Value, power_of_two
-from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS
+from tensorkiln.compiler.kernels.indices import COLUMNS, ROWS, Indices
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.plan import sizes
 from tensorkiln.plan.sizes import Size
 
-_PREAMBLE = "from tensorkiln.compiler.kernels.device import softmax\n"
+PREAMBLE = "from tensorkiln.compiler.kernels.device import softmax\n"
 _TIMED = (3, 4, 9, 20)  # by effort. Without timing, the spare ones stand in for those that turn out not to fit.
 # (queries, keys, warps, stages), the likeliest first.
 _FULL_GPU = (
@@ -40,7 +41,7 @@ class Blocks:
         return f"{self.queries}x{self.keys} warps={self.warps} stages={self.stages}"
 
 
-def _block(extent: Size) -> int:
+def block_for(extent: Size) -> int:
     """The least that covers `extent` and that tensor cores take."""
     return max(16, power_of_two(sizes.highest(extent)))
 
@@ -53,7 +54,7 @@ class FlashAttention(Template[Blocks]):
 
     def tactics(self) -> list[Blocks]:
         q, k = self.group.root.inputs[:2]
-        target, most_queries, most_keys = self.options.target, _block(q.shape[-2]), _block(k.shape[-2])
+        target, most_queries, most_keys = self.options.target, block_for(q.shape[-2]), block_for(k.shape[-2])
         if target.emulated:
             return [Blocks(min(most_queries, 512), min(most_keys, 512), 4, 1)]
         programs = sizes.typical(sizes.product(q.shape[:-2]) * sizes.ceil_div(q.shape[-2], 64))
@@ -69,7 +70,7 @@ class FlashAttention(Template[Blocks]):
         return list(dict.fromkeys([*fitting, smallest]))[: _TIMED[self.options.effort]]
 
     def _fits(self, tactic: Blocks) -> bool:
-        depth, width = (_block(x.shape[-1]) for x in self.group.root.inputs[1:3])
+        depth, width = (block_for(x.shape[-1]) for x in self.group.root.inputs[1:3])
         # Three TF32 products need both halves of each operand.
         itemsize = precision.STORED_AS[self.op.precision].itemsize * (2 if self.op.precision == "fp32" else 1)
         shared = (tactic.queries * depth + tactic.stages * tactic.keys * (depth + width)) * itemsize
@@ -77,18 +78,27 @@ class FlashAttention(Template[Blocks]):
         return shared <= self.options.target.shared_bytes and registers <= 168
 
     def draft(self, tactic: Blocks) -> Draft:
-        values, (*heads, queries, _) = self.start(), self.group.domain
-        # Neighbouring programs share their keys and values, which so come from memory once.
-        count, downs = sizes.product(heads), sizes.ceil_div(queries, tactic.queries)
-        head, down = indexing.unflatten(values.indices.program(count * downs), (count, downs))
-        batch = indexing.unflatten(self.swept(values.indices, head, count), tuple(heads))
-        # Under a causal mask the last queries have the most to do, so they start first.
-        down = down if self.op.horizon is None else downs - 1 - down
+        values, jobs = self.start(), self.jobs(tactic)
+        batch, down = self.place(values.indices, tactic, values.indices.program(jobs))
         values.given[self.group.root] = _Tile(self.group.root, self.op, values, tactic, batch, down).attend()
-        self.hand_over(values.code, count * downs)
+        self.hand_over(values.code, jobs)
         values.code.stop_hoisting()
         values.store(self.group.stores)
-        return values.code.finish("attention", [count * downs], tactic.warps, tactic.stages, _PREAMBLE)
+        return values.code.finish("attention", [jobs], tactic.warps, tactic.stages, PREAMBLE)
+
+    def jobs(self, tactic: Blocks) -> Size:
+        """A job is one block of one head's queries."""
+        *heads, queries, _ = self.group.domain
+        return sizes.product(heads) * sizes.ceil_div(queries, tactic.queries)
+
+    def place(self, indices: Indices, tactic: Blocks, job: Size) -> tuple[Index, Size]:
+        """A job's head and block. Neighbouring jobs share their keys and values, which so come from memory once."""
+        *heads, queries, _ = self.group.domain
+        count, downs = sizes.product(heads), sizes.ceil_div(queries, tactic.queries)
+        head, down = indexing.unflatten(job, (count, downs))
+        batch = indexing.unflatten(self.swept(indices, head, count), tuple(heads))
+        # Under a causal mask the last queries have the most to do, so they start first.
+        return batch, down if self.op.horizon is None else downs - 1 - down
 
 
 @dataclass
@@ -107,20 +117,20 @@ class _Tile:
         self.q, self.k, self.v, *self.score_operands = self.node.inputs
         queries, width = self.node.shape[-2:]
         self.query, self.queries = indices.tile("query", queries, self.down, self.blocks.queries, ROWS)
-        self.column, self.columns = indices.tile("column", width, 0, _block(width), COLUMNS)
+        self.column, self.columns = indices.tile("column", width, 0, block_for(width), COLUMNS)
         self.values.position = (*self.batch, self.query, self.column)
 
     def attend(self) -> Value:
         code, indices = self.values.code, self.values.indices
         rows, block, (length, depth) = self.blocks.queries, self.blocks.keys, self.k.shape[-2:]
-        channel, channels = indices.tile("channel", depth, 0, _block(depth), COLUMNS)
+        channel, channels = indices.tile("channel", depth, 0, block_for(depth), COLUMNS)
         q = self._load(self.q, (self.query, channel), self.queries, channels)
         code.next_stage()
         code.line(f'peak = tl.full(({rows},), float("-inf"), tl.float32)')
         code.line(f"total = tl.zeros(({rows},), tl.float32)")
-        code.line(f"weighted = tl.zeros(({rows}, {_block(self.v.shape[-1])}), tl.float32)")
+        code.line(f"weighted = tl.zeros(({rows}, {block_for(self.v.shape[-1])}), tl.float32)")
         # A few keys left over get a smaller block of their own, and the loop then needs no mask.
-        rest = length % block if isinstance(length, int) and _block(length % block) < block else 0
+        rest = length % block if isinstance(length, int) and block_for(length % block) < block else 0
         steps = sizes.ceil_div(length - rest, block)
         if self.op.horizon is not None and sizes.highest(length) > block:
             self._sweep_to_horizon(q, self.op.horizon)
@@ -130,7 +140,7 @@ class _Tile:
             elif steps != 0:
                 self._sweep(q, length - rest, str(indices.render(steps)))
             if rest:
-                self._visit(q, rest, 0, _block(rest), start=length - rest)
+                self._visit(q, rest, 0, block_for(rest), start=length - rest)
         code.line(f"attended = softmax.normalize(total, weighted, {self.op.guarded})")
         return code.here("attended", self.queries.tiles | self.columns.tiles)
 
@@ -155,7 +165,7 @@ class _Tile:
     def _visit(self, q: Value, length: Size, step: Size, block: int, start: Size = 0) -> None:
         """Takes in block number `step` of the `length` keys from `start` on."""
         code, indices, op, depth = self.values.code, self.values.indices, self.op, self.k.shape[-1]
-        channel, channels = indices.tile("channel", depth, 0, _block(depth), ROWS)
+        channel, channels = indices.tile("channel", depth, 0, block_for(depth), ROWS)
         key, keys = indices.tile("key", length, step, block, COLUMNS)
         row, rows = indices.tile("key", length, step, block, ROWS)
         k = self._load(self.k, (start + key, channel), keys, channels)
@@ -163,35 +173,43 @@ class _Tile:
         mode = '"tf32x3"' if op.precision == "fp32" else '"tf32"'
         name = code.fresh("products")
         code.line(f"{name} = maths.dot({q}, {k}, tl.zeros(({self.blocks.queries}, {block}), tl.float32), {mode})")
-        scores, rate = code.here(name, self.queries.tiles | keys.tiles), math.log2(math.e)
-        is_plain = op.scores.outputs[0] is op.scores.inputs[0]
-        if is_plain:
-            rate *= op.scale
-        else:
-            scores = self._scores(code.let(f"{{0}} * {op.scale!r}", scores), start + key)
+        index = (*self.batch, self.query, start + key)
+        operands = [self.values.broadcast(x, index) for x in self.score_operands]
+        scores, rate = scores_from(self.values, op, code.here(name, self.queries.tiles | keys.tiles), operands)
         if inside := indices.mask(keys.tiles):
             scores = code.let('tl.where({0}, {1}, float("-inf"))', inside, scores)
         is_narrow = precision.STORED_AS[op.precision].itemsize == 2
         # Over a handful of keys the weights' rounding errors don't average out, and one more product costs little.
-        moderate, exact = is_plain and is_narrow, is_narrow and _block(self.k.shape[-2]) == _block(1)
+        moderate, exact = is_plain(op) and is_narrow, is_narrow and block_for(self.k.shape[-2]) == block_for(1)
         state = "peak, total, weighted"
         code.line(f"{state} = softmax.accumulate({scores}, {v}, {state}, {rate!r}, {moderate}, {mode}, {exact})")
 
-    def _scores(self, products: Value, key: Size) -> Value:
-        index, graph = (*self.batch, self.query, key), self.op.scores
-        operands = [self.values.broadcast(x, index) for x in self.score_operands]
-        known = dict(zip(graph.inputs, [products, *operands], strict=True))
-        for tensor in graph.tensors():
-            if tensor not in known:
-                known[tensor] = self.values.apply(tensor, [known[x] for x in tensor.inputs])
-        return known[graph.outputs[0]]
-
     def _load(self, operand: Tensor, at: Index, *lanes: Value) -> Value:
-        """A tile as it is in memory, and zero outside the operand."""
-        indices = self.values.indices
-        source, index, bounds = indexing.through_views(operand, (*self.batch, *at))
-        region = self.values.storage.region(source)
-        assert region is not None, operand
-        pointer = self.values.code.pointer(region.buffer, region.dtype, "read")
-        tiles = frozenset().union(*(lane.tiles for lane in lanes))
-        return indices.load_at(pointer, indices.render(region.address(index)), indices.holds(bounds), tiles)
+        return load_tile(self.values, operand, (*self.batch, *at), *lanes)
+
+
+def is_plain(op: Attention) -> bool:
+    """Whether the scores are just the scaled products."""
+    return op.scores.outputs[0] is op.scores.inputs[0]
+
+
+def scores_from(values: Values, op: Attention, products: Value, operands: Sequence[Value]) -> tuple[Value, float]:
+    """The scores, and the factor that makes them exponents of 2."""
+    if is_plain(op):
+        return products, math.log2(math.e) * op.scale
+    known = dict(zip(op.scores.inputs, [values.code.let(f"{{0}} * {op.scale!r}", products), *operands], strict=True))
+    for tensor in op.scores.tensors():
+        if tensor not in known:
+            known[tensor] = values.apply(tensor, [known[x] for x in tensor.inputs])
+    return known[op.scores.outputs[0]], math.log2(math.e)
+
+
+def load_tile(values: Values, operand: Tensor, at: Index, *lanes: Value) -> Value:
+    """A tile as it is in memory, and zero outside the operand."""
+    indices = values.indices
+    source, index, bounds = indexing.through_views(operand, at)
+    region = values.storage.region(source)
+    assert region is not None, operand
+    pointer = values.code.pointer(region.buffer, region.dtype, "read")
+    tiles = frozenset().union(*(lane.tiles for lane in lanes))
+    return indices.load_at(pointer, indices.render(region.address(index)), indices.holds(bounds), tiles)

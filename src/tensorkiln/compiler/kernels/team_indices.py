@@ -11,22 +11,26 @@ from tensorkiln.plan.program import TensorMap
 from tensorkiln.plan.sizes import Size
 
 
-class FetcherIndices(Indices):
+class LaidOutIndices(Indices):
+    layout = "teams.SUMS"  # of the lanes that are made next
+
+    def _lane_text(self, block: int, orientation: str) -> str:
+        return f"teams.lanes({block}, {int(orientation == COLUMNS)}, {self.layout})"
+
+
+class FetcherIndices(LaidOutIndices):
     """A load becomes the copy of a step's left operand into the ring."""
 
     def __init__(self, code: Code, itemsize: int, depth: int) -> None:
         super().__init__(code)
-        self._layout = f"teams.copy_layout({itemsize}, {depth})"
-
-    def _lane_text(self, block: int, orientation: str) -> str:
-        return f"teams.lanes({block}, {int(orientation == COLUMNS)}, {self._layout})"
+        self.layout = f"teams.copy_layout({itemsize}, {depth})"
 
     def _read(self, pointer: Value, offset: Value, mask: Value | None, cache: str) -> Value:
         self.code.line(f"teams.gather_left(ring, stage, {pointer} + {offset}, {mask})")
         return Value("None")
 
 
-class TeamIndices(MappedIndices):
+class TeamIndices(LaidOutIndices, MappedIndices):
     """Matrices come in through inlets, and leave through outlets or through the room of an inlet's used piece."""
 
     def __init__(self, code: Code) -> None:
@@ -34,9 +38,6 @@ class TeamIndices(MappedIndices):
         self.inlets: dict[Value, int] = {}  # the maps that are read, with the bytes of an element
         self.outlets: dict[Value, int] = {}
         self._received: dict[str, tuple[np.dtype, Size]] = {}  # inlets with room for a piece of this type and place
-
-    def _lane_text(self, block: int, orientation: str) -> str:
-        return f"teams.lanes({block}, {int(orientation == COLUMNS)}, teams.SUMS)"
 
     def load_column(self, pointer: Value, offset: Value) -> Value:
         return self.load_at(pointer, offset, None)

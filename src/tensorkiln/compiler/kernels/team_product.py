@@ -21,7 +21,9 @@ from tensorkiln.compiler.kernels.product_tile import ProductTile
 from tensorkiln.compiler.kernels.team_indices import FetcherIndices, TeamIndices
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.compiler.layout import loads_vectors
+from tensorkiln.compiler.options import Options
 from tensorkiln.plan import sizes
+from tensorkiln.plan.program import Target
 from tensorkiln.plan.sizes import Size
 
 _ARCH = 90
@@ -49,10 +51,20 @@ class Teams(MappedTiling):
         return f"teams {self.m}x{self.n}x{self.k}{extras}"
 
 
+def has_teams(options: Options) -> bool:
+    """Only timing tells whether they win, so they need a GPU."""
+    return options.gpu is not None and options.target.arch == _ARCH
+
+
+def teams_preamble(target: Target) -> str:
+    module = "team_twins as teams" if target.emulated else "teams"
+    return f"from tensorkiln.compiler.kernels.device import {module}\n\ntl = teams.language\n"
+
+
 class TeamProduct(MappedProduct):
     def tactics(self) -> list[Tiling]:
         effort, problem = self.options.effort, self.problem()
-        if self.options.gpu is None or self.options.target.arch != _ARCH:
+        if not has_teams(self.options):
             return super().tactics()
         plain = Product.tactics(self)
         is_large = sizes.typical(problem.m * problem.n * problem.depth) >= _LEAST_PRODUCTS
@@ -125,8 +137,7 @@ class TeamProduct(MappedProduct):
             self._write_team(values, indices, tactic, stride)
             code.line("maths.wait_for_tile_stores()")
 
-        module = "team_twins as teams" if self.options.target.emulated else "teams"
-        preamble = f"from tensorkiln.compiler.kernels.device import {module}\n\ntl = teams.language\n"
+        preamble = teams_preamble(self.options.target)
         header = "@teams.jit\ndef work(role: tl.constexpr, ring, inlets, outlets, {}):"
         draft = code.finish(self.op.kind, [sizes.minimum(downs * across, stride)], tactic.warps, 1, preamble, header)
         return replace(draft, source=draft.source + self._entry(indices, tactic), most_registers=_REGISTERS)

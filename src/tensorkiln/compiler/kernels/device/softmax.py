@@ -7,6 +7,27 @@ from tensorkiln.compiler.kernels.device import maths
 
 
 @triton.jit
+def highest(scores, peak):
+    return maths.maximum(peak, tl.reduce(scores, 1, maths.maximum))
+
+
+@triton.jit
+def _shift(peak):
+    return tl.where(peak == float("-inf"), 0.0, peak)  # all keys so far are masked
+
+
+@triton.jit
+def powers_of(scores, peak, rate: tl.constexpr, moderate: tl.constexpr):
+    """2 ** ((score - peak) * rate)
+
+    `moderate` scores hold no mask such as -3.4e38, which would overflow if it were scaled before the peak is taken off.
+    """
+    shift = _shift(peak)
+    exponents = scores * rate - (shift * rate)[:, None] if moderate else (scores - shift[:, None]) * rate
+    return maths.fast_exp2(exponents)
+
+
+@triton.jit
 def accumulate(
     scores,
     values,
@@ -18,16 +39,13 @@ def accumulate(
     mode: tl.constexpr,
     exact: tl.constexpr,
 ):
-    """Each row's peak, sum of powers and weighted sum, after these keys. A power is 2 ** ((score - peak) * rate).
+    """Each row's peak, sum of powers and weighted sum, after these keys.
 
-    `moderate` scores hold no mask such as -3.4e38, which would overflow if it were scaled before the peak is taken off.
     With `exact`, a second product adds what the powers lose when they are rounded to the values' 16 bits.
     """
-    new_peak = maths.maximum(peak, tl.reduce(scores, 1, maths.maximum))
-    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # all keys so far are masked
-    exponents = scores * rate - (shift * rate)[:, None] if moderate else (scores - shift[:, None]) * rate
-    powers = maths.fast_exp2(exponents)
-    decay = maths.fast_exp2((peak - shift) * rate)
+    new_peak = highest(scores, peak)
+    powers = powers_of(scores, new_peak, rate, moderate)
+    decay = maths.fast_exp2((peak - _shift(new_peak)) * rate)
     total = total * decay + tl.reduce(powers, 1, maths.add)
     rounded = maths.cast(powers, values.dtype)
     weighted = maths.dot(rounded, values, weighted * decay[:, None], mode)

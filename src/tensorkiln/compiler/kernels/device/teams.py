@@ -18,7 +18,7 @@ publish_barriers = hopper.fence_async_shared  # to the copy engine
 # Triton 3.6 has only the longer names.
 _load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_load_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+load_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 FETCHER = gl.constexpr(-1)  # the teams have the roles 0 and 1
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
@@ -41,7 +41,7 @@ def copy_layout(itemsize, depth):
 
 
 @gluon.constexpr_function
-def _product_layout(columns, bits):
+def product_layout(columns, bits):
     widest = 128 if bits == 8 else 256  # Triton 3.6 lacks the widest instruction for int8
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(columns, widest), 256 // bits])
 
@@ -70,7 +70,7 @@ def store(pointers, value, mask=None):
 
 
 @jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
+def make_barriers(count: gl.constexpr, arrivals: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for number in gl.static_range(count):
         mbarrier.init(barriers.index(number), arrivals)
@@ -87,14 +87,14 @@ def _tiles_for(matrix, count: gl.constexpr):
 def make_ring(right, rows: gl.constexpr, stages: gl.constexpr, held_steps: gl.constexpr, gathers: gl.constexpr):
     lefts = gl.allocate_shared_memory(right.dtype, [stages, rows, right.block_type.shape[1]], right.layout)
     rights = _tiles_for(right, held_steps if held_steps else stages)
-    filled = _barriers(stages, 129 if gathers else 1)  # `claim`, and each thread in `gather_left`
-    return Ring(lefts, rights, filled, _barriers(stages, 1), _barriers(2, 1), _barriers(1, 1))
+    filled = make_barriers(stages, 129 if gathers else 1)  # `claim`, and each thread in `gather_left`
+    return Ring(lefts, rights, filled, make_barriers(stages, 1), make_barriers(2, 1), make_barriers(1, 1))
 
 
 @jit
 def make_inlet(matrix, pieces: gl.constexpr):
     """For a matrix that the epilogue reads."""
-    return matrix, _tiles_for(matrix, 2 * pieces), _barriers(2, 1)
+    return matrix, _tiles_for(matrix, 2 * pieces), make_barriers(2, 1)
 
 
 @jit
@@ -136,7 +136,7 @@ def fetch_right(ring, stage, matrix, column, k):
 
 @jit
 def gather_left(ring, stage, pointers, mask):
-    _load_elements(ring.lefts.index(stage), pointers, mask)
+    load_elements(ring.lefts.index(stage), pointers, mask)
     async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
 
 
@@ -146,7 +146,7 @@ def multiply(ring, role: gl.constexpr, lap, steps: gl.constexpr, is_held: gl.con
     stages: gl.constexpr = ring.filled.shape[0]
     rows: gl.constexpr = ring.lefts.shape[1]
     columns: gl.constexpr = ring.rights.shape[1]
-    layout: gl.constexpr = _product_layout(columns, ring.lefts.dtype.primitive_bitwidth)
+    layout: gl.constexpr = product_layout(columns, ring.lefts.dtype.primitive_bitwidth)
     total = hopper.warpgroup_mma_init(gl.zeros([rows, columns], dtype, layout))
     if is_held:
         mbarrier.wait(ring.held.index(0), 0)
