@@ -1,5 +1,6 @@
 """Products by teams of warps, with each tactic forced. With two programs, each takes many tiles."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from tensorkiln.compiler.kernels.stacked_conv import StackedConv
 from tensorkiln.compiler.kernels.team_product import TeamProduct
 from tensorkiln.plan.targets import arch_target
 from tensorkiln.runtime.devices import gpu_target
+from tensorkiln.runtime.workers import shared_pool
 from tests.compiler.test_eight_bits import FLOAT8, qdq, quantized_model, weights
 from tests.compiler.test_tensor_maps import block, matrix
 from tests.compiler.tools import check, conv_model, force, generated_ptx
@@ -114,3 +116,14 @@ def test_they_compile_to_roles(model, monkeypatch):
     (ptx,) = (ptx for name, ptx in generated_ptx(monkeypatch, model, "sm_90", "fp16") if name in ("matmul", "conv"))
     assert all(word in ptx for word in ("setmaxnreg", "wgmma.mma_async", "cp.async.bulk.tensor"))
     assert ptx.count("griddepcontrol.wait") == 3
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_no_barrier_shares_its_memory_with_a_tile(number, monkeypatch):
+    use_teams(monkeypatch, number)
+    plan = tk.build(block(523), arch="sm_90", precision="fp16").plan
+    (kernel,) = (kernel for kernel in plan.kernels if kernel.name == "matmul")
+    code = shared_pool().call("tensorkiln.compiler.tuning.toolchain:_disassemble", kernel.cubin)
+    starts = [int(offset or "0", 16) for offset in re.findall(r"SYNCS\.EXCH\.64 URZ, \[\w+(?:\+(\w+))?\]", code)]
+    assert len(set(starts)) == len(starts) > 6
+    assert min(starts) >= kernel.shared_bytes - 1024  # the smallest things come last

@@ -51,7 +51,9 @@ def run_apart(plan, inputs):
 
         kernels = [LoadedKernel(gpu, kernel) for kernel in plan.kernels]
         for run in follow(schedule(program.steps), sizes, read):
-            Replay(run, sizes, kernels, locate).launch([], stream=0, directly=True)
+            replay = Replay(run, kernels, locate)
+            replay.resize(sizes)
+            replay.launch([], stream=0, directly=True)
             gpu.synchronize()
         return {number: block.download() for (space, number), block in memory.items() if space == "output"}
 

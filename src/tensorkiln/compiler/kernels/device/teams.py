@@ -21,6 +21,7 @@ _store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_glob
 load_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 FETCHER = gl.constexpr(-1)  # the teams have the roles 0 and 1
+_HELD = gl.constexpr(2)
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _FEW_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
 
@@ -30,8 +31,7 @@ class Ring(NamedTuple):
     rights: gl.shared_memory_descriptor  # [stages, columns, depth], or all steps if they are held
     filled: gl.shared_memory_descriptor  # a barrier for each stage
     emptied: gl.shared_memory_descriptor  # likewise
-    turns: gl.shared_memory_descriptor  # a barrier for each team
-    held: gl.shared_memory_descriptor  # one barrier
+    turns: gl.shared_memory_descriptor  # a barrier for each team, and at _HELD one for the weights that are held
 
 
 @gluon.constexpr_function
@@ -71,6 +71,10 @@ def store(pointers, value, mask=None):
 
 @jit
 def make_barriers(count: gl.constexpr, arrivals: gl.constexpr):
+    """Some role must use them, or Triton gives their memory to a tile.
+
+    The GPU keeps barriers in a cache, and would write them over that tile whenever it switches to another process.
+    """
     barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for number in gl.static_range(count):
         mbarrier.init(barriers.index(number), arrivals)
@@ -88,7 +92,7 @@ def make_ring(right, rows: gl.constexpr, stages: gl.constexpr, held_steps: gl.co
     lefts = gl.allocate_shared_memory(right.dtype, [stages, rows, right.block_type.shape[1]], right.layout)
     rights = _tiles_for(right, held_steps if held_steps else stages)
     filled = make_barriers(stages, 129 if gathers else 1)  # `claim`, and each thread in `gather_left`
-    return Ring(lefts, rights, filled, make_barriers(stages, 1), make_barriers(2, 1), make_barriers(1, 1))
+    return Ring(lefts, rights, filled, make_barriers(stages, 1), make_barriers(3, 1))
 
 
 @jit
@@ -106,9 +110,9 @@ def make_outlet(matrix):
 def hold(ring, right, column):
     """Fetch all steps of the right operand, once."""
     steps: gl.constexpr = ring.rights.shape[0]
-    mbarrier.expect(ring.held.index(0), steps * right.block_type.nbytes)
+    mbarrier.expect(ring.turns.index(_HELD), steps * right.block_type.nbytes)
     for step in range(steps):
-        _load_tile(right, [column, step * ring.rights.shape[2]], ring.held.index(0), ring.rights.index(step))
+        _load_tile(right, [column, step * ring.rights.shape[2]], ring.turns.index(_HELD), ring.rights.index(step))
 
 
 @jit
@@ -149,7 +153,7 @@ def multiply(ring, role: gl.constexpr, lap, steps: gl.constexpr, is_held: gl.con
     layout: gl.constexpr = product_layout(columns, ring.lefts.dtype.primitive_bitwidth)
     total = hopper.warpgroup_mma_init(gl.zeros([rows, columns], dtype, layout))
     if is_held:
-        mbarrier.wait(ring.held.index(0), 0)
+        mbarrier.wait(ring.turns.index(_HELD), 0)
     # A stage's barrier tells only one filling from the next, so neither team may look further ahead.
     mbarrier.wait(ring.turns.index(role), (lap + 1 - role) & 1)
     first = (lap * 2 + role) * steps
