@@ -11,6 +11,13 @@ from tensorkiln.plan.program import Launch, walk
 from tensorkiln.plan.targets import arch_target
 
 
+@pytest.fixture(autouse=True)
+def _elastic_however_short(request, monkeypatch):
+    """So that small models too run their other shapes as one graph."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("tensorkiln.runtime.cuda.elastic.LEAST_LAUNCHES", 1)
+
+
 @pytest.fixture(name="gpu")
 def made_up_gpu(monkeypatch, tmp_path):
     """Builds for an H100 without compiling. Larger tiles are faster, which the cost model does not expect."""

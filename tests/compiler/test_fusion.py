@@ -7,7 +7,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.compiler import pipeline
-from tensorkiln.compiler.kernels import template
+from tensorkiln.compiler.kernels import code, template
 from tests.compiler.tools import check, conv_model, use_gpu_tactics
 from tests.support import make_model, random_array
 
@@ -98,7 +98,7 @@ def test_large_kernels_go_both_ways(seed, device, monkeypatch):
 
     def recorded(drafts):
         for draft, directed in zip(drafts.values(), (result := find(drafts)).values(), strict=True):
-            directions.append(directed.arguments[draft.arguments.index(template.BACKWARDS)])
+            directions.append(directed.arguments[draft.arguments.index(code.BACKWARDS)])
         return result
 
     monkeypatch.setattr(pipeline, "with_directions", recorded)

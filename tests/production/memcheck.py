@@ -66,6 +66,9 @@ def inputs_at(engine, corner):
 
 
 def run_all(folder):
+    from tensorkiln.runtime.cuda import elastic
+
+    elastic.LEAST_LAUNCHES = 1  # so that the least shapes run with spare programs
     names = Counter()
     for path in sorted(folder.glob("*.engine")):
         print(path.stem, end=" ", flush=True)

@@ -77,7 +77,7 @@ def expect_no_growth(where, before, handles=0, allocated=0):
     assert all(growth[name] <= allowed[name] for name in growth), growth
 
 
-def test_threads_with_changing_shapes_share_one_engine(where, saved):
+def test_threads_with_changing_shapes_share_one_engine(where, saved, monkeypatch):
     def work(thread, calls, share_of_rare_shapes):
         rng, tags = Random(thread), np.arange(100, dtype=np.float32) + thread * 100_000
         for call in range(calls):
@@ -96,7 +96,10 @@ def test_threads_with_changing_shapes_share_one_engine(where, saved):
 
             arrays = ([np.full(n, 16 * n + thread, np.float32) for n in (3, 20)] for thread in range(THREADS))
             on_gpu = [[(InterfaceArray(x, stream=1), x) for x in own] for own in arrays]
-        run_threads(4000 if where == "cuda" else 1600, 1)  # fills the bounded caches of graphs and buffers
+        with monkeypatch.context() as patch:
+            if where != "cpu":
+                patch.setattr("tensorkiln.runtime.cuda.executor.RUNS_BEFORE_GRAPHS", 0)
+            run_threads(4000 if where == "cuda" else 1600, 1)  # fills the bounded caches of graphs and buffers
         before = usage(where)
         run_threads(100_000 if where == "cuda" else 1600, 0.02)
         expect_no_growth(where, before, handles=100, allocated=MEBIBYTE // 4)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.compiler.kernels.team_product import TeamProduct
 from tests.runtime.gpu_arrays import InterfaceArray
 from tests.support import make_model, random_array
 
@@ -30,7 +31,9 @@ def deep_residuals(rows, layers):
 
 
 @pytest.mark.gpu
-def test_another_process_changes_no_bit():
+def test_another_process_changes_no_bit(monkeypatch):
+    tactics = TeamProduct.tactics  # those that stream their weights have the most in flight
+    monkeypatch.setattr(TeamProduct, "tactics", lambda self: [x for x in tactics(self) if "held" not in str(x)])
     engine = tk.build(deep_residuals(32768, 60), precision="fp16", effort=1)
     x = InterfaceArray(random_array(32768, 768), stream=1)
     alone = engine.run(x)["y"].numpy()

@@ -229,6 +229,9 @@ class Driver:
     def cuMemsetD8(self, address, byte, nbytes):
         self.queue(0, lambda: self.view(address, "u1", nbytes).fill(byte & 0xFF))
 
+    def cuMemsetD32Async(self, address, word, count, stream):
+        self.queue(stream, lambda: self.view(address, "u4", count).fill(word & 0xFFFFFFFF))
+
     def cuMemcpyHtoD(self, target, source, nbytes):
         data = array_at(source, np.dtype("u1"), (nbytes,)).copy()
         self.queue(0, lambda: np.copyto(self.view(target, "u1", nbytes), data))
@@ -374,6 +377,9 @@ class Driver:
     def cuGraphExecKernelNodeSetParams(self, executable, node, parameters):
         assert node >> 20 == self.objects[executable]["graph"] and node >> 20 in self.objects
         self.objects[executable]["work"][node & 0xFFFFF] = self.node_work(parameters)
+
+    def cuGraphUpload(self, executable, stream):
+        assert executable in self.objects
 
     def cuGraphLaunch(self, executable, stream):
         assert stream not in self.captures

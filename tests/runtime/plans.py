@@ -1,6 +1,7 @@
 """Small hand-written plans. Each kernel has a NumPy twin for the driver's double."""
 
 import dataclasses
+import itertools
 from functools import cache
 
 import numpy as np
@@ -72,6 +73,11 @@ def positives(x, y, count, n):
     kept = (values > 0).to(tl.int32)
     tl.store(y + tl.cumsum(kept, 0) - 1, values, kept != 0)
     tl.store(count, tl.sum(kept, 0).to(tl.int64))
+
+@triton.jit
+def elastic_add(a, b, y, n):
+    held = tl.load((-n).to(tl.pointer_type(tl.int32)), n < 0, 0)
+    add(a, b, y, tl.where(n < 0, held, n.to(tl.int32)))
 """
 PARAMETERS = {
     "add": ("*fp32", "*fp32", "*fp32", "i32"),
@@ -79,6 +85,7 @@ PARAMETERS = {
     "copy16": ("*i16", "*i16", "i32"),
     "gather": ("*fp32", "*i64", "*fp32", "*i32", "i32", "i32"),
     "positives": ("*fp32", "*fp32", "*i64", "i32"),
+    "elastic_add": ("*fp32", "*fp32", "*fp32", "i64"),
 }
 KERNELS = tuple(Kernel(name, parameters, 4, SOURCE) for name, parameters in PARAMETERS.items())
 TABLE = np.arange(10, dtype=np.float32) * 10
@@ -90,6 +97,10 @@ class Twins:
     @staticmethod
     def add(view, a, b, y, n):
         view(y, "f4", n)[:] = view(a, "f4", n) + view(b, "f4", n)
+
+    @staticmethod
+    def elastic_add(view, a, b, y, n):
+        Twins.add(view, a, b, y, int(view(-n, "i4", 1)[0]) if n < 0 else n)
 
     @staticmethod
     def slow_copy(view, x, y, n, turns):
@@ -186,6 +197,14 @@ def diamond(turns=1):
         launch("slow_copy", N, read(total), write(Y), N, 0),
     ]
     return plan_of([vector("x", N)], [vector("y", N)], steps, 3 * 4096)
+
+
+def elastic_sums(count=9):
+    """y = (count + 1) x, by launches that one graph can hold for all lengths."""
+    buffers = [X, *(arena(number, N, number % 2 * 4096) for number in range(count - 1)), Y]
+    steps = (launch("elastic_add", N, read(a), read(X), write(y), N) for a, y in itertools.pairwise(buffers))
+    steps = [dataclasses.replace(step, is_elastic=True) for step in steps]
+    return plan_of([vector("x", N)], [vector("y", N)], steps, 2 * 4096)
 
 
 def two_by_two():

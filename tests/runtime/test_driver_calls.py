@@ -48,13 +48,24 @@ def test_only_shapes_that_keep_coming_get_graphs(on_double, double, monkeypatch)
     assert double.calls["cuGraphInstantiateWithFlags"] == 2
 
 
-def test_shapes_that_share_their_launches_keep_their_results(on_cuda, monkeypatch):
+def test_new_shapes_share_one_graph(on_double, double, monkeypatch):
+    monkeypatch.setattr(executor, "RUNS_BEFORE_GRAPHS", 8)
+    engine = on_double(plans.elastic_sums())
+    for x in map(numbers, (5, 1024, 0, 129)):
+        assert_array_equal(engine.run(x)["y"], x * 10)
+    assert (double.calls["cuGraphInstantiateWithFlags"], double.calls["cuLaunchKernelEx"]) == (1, 0)
+    engine.close()
+    assert not double.memory and not double.objects
+
+
+@pytest.mark.parametrize(("plan", "factor"), [(plans.diamond, 6), (plans.elastic_sums, 10)])
+def test_shapes_that_share_their_launches_keep_their_results(on_cuda, monkeypatch, plan, factor):
     monkeypatch.setattr(executor, "RUNS_BEFORE_GRAPHS", 2)
-    engine = on_cuda(plans.diamond())
+    engine = on_cuda(plan())
     inputs = [numbers(n) for n in np.random.default_rng(0).choice([1, 16, 17, 300, 1000], 20)]
     queued = [engine.run(InterfaceArray(x, stream=1)) for x in inputs]
     for x, outputs in zip(inputs, queued, strict=True):
-        assert_array_equal(outputs["y"].numpy(), x * 6)
+        assert_array_equal(outputs["y"].numpy(), x * factor)
 
 
 def test_run_waits_where_the_inputs_stream_is_unknown(on_double, double):

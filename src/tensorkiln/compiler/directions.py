@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tensorkiln.compiler.kernels.code import Draft
-from tensorkiln.compiler.kernels.template import BACKWARDS, Template
+from tensorkiln.compiler.kernels.code import BACKWARDS, Draft
+from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.plan.program import Buffer, Pointer
 from tensorkiln.plan.sizes import typical
 

@@ -134,7 +134,8 @@ def _launch(template: Template[Any], choice: Choice, kernels: dict[Kernel, int])
         written = [region.dtype for _, region in group.stores] or [storage.results[group.root][0].dtype]
         label = _short_name(min(written, key=lambda dtype: (not dtypes.is_float(dtype), dtype.itemsize)))
     number = kernels.setdefault(choice.kernel, len(kernels))
-    return Launch(number, choice.draft.grid, choice.draft.arguments, origins_of(computed), label, choice.tactic)
+    draft = choice.draft
+    return Launch(number, draft.grid, draft.arguments, origins_of(computed), label, choice.tactic, draft.is_elastic)
 
 
 def _short_name(dtype: Any) -> str:

@@ -101,7 +101,11 @@ class TensorMap(Pointer):
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. It is skipped where the grid is empty."""
+    """One kernel launch. It is skipped where the grid is empty.
+
+    An elastic one can be recorded once for all shapes, with its largest grid and its tensor maps' most rows. For each
+    argument that is a symbol it then gets minus the address of an int32. Other open arguments only steer prefetching.
+    """
 
     kernel: int  # in `Plan.kernels`
     grid: tuple[Size, Size, Size]
@@ -109,6 +113,7 @@ class Launch:
     nodes: tuple[str, ...] = ()  # the model's nodes that it computes
     precision: str = ""
     tactic: str = ""
+    is_elastic: bool = False
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,12 @@ def as_atom(size: Size) -> Atom | None:
     return None
 
 
+def symbol_name(size: Size) -> str:
+    """Empty unless `size` is a bare symbol."""
+    atom = as_atom(size)
+    return atom.name if atom else ""
+
+
 def total(sizes: Iterable[Size]) -> Size:
     result: Terms = {}
     for size in sizes:

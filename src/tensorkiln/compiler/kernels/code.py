@@ -23,6 +23,8 @@ _IMPORTS = "import triton\nimport triton.language as tl\n\nfrom tensorkiln.compi
 # Room below 2**31 for the masked lanes of a last tile.
 INT32_REACH = 2**31 - 2**21
 _AFTER_WAIT = 1
+# An argument, so that both directions are one kernel to compile and time. `directions` sets it.
+BACKWARDS = sizes.symbol("goes backwards", 0, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Draft:
     prefetches: bool = False  # its last arguments name weights to fetch into L2, their bytes, and each program's share
     most_registers: int | None = None  # for a thread, so that more programs fit on a multiprocessor
     compiled: Kernel | None = None  # if `source` is not Triton's to compile
+    is_elastic: bool = False  # see `Launch`
 
 
 @dataclass
@@ -66,6 +69,7 @@ class Code:
         self._maps: dict[tuple[TensorMap, str], str] = {}
         self._symbols: dict[Size, str] = {}
         self._floor = 0
+        self._has_elastic_maps = True
         self.is_hopper_or_later = target.arch >= FIRST_OVERLAPPING_ARCH
         self._prefetched: Buffer | None = None
         if self.is_hopper_or_later:
@@ -132,7 +136,18 @@ class Code:
     def tensor_map(self, matrix: TensorMap, dtype: np.dtype, tile: tuple[int, int], access: Any) -> Value:
         parameter = f"tensordesc<{dtypes.TRITON_NAMES[dtype][1]}[{tile[0]},{tile[1]}]>"
         name = self._maps.setdefault((replace(matrix, access=access), parameter), f"map{len(self._maps)}")
+        # More rows than there are would then only reach into the buffer's spare capacity.
+        row_bytes = matrix.stride * dtype.itemsize
+        has_all_rows = matrix.start < row_bytes and matrix.buffer.nbytes == matrix.rows * row_bytes
+        self._has_elastic_maps &= isinstance(matrix.rows, int) or has_all_rows
         return Value(name, _AFTER_WAIT)
+
+    def end_programs_from(self, count: Value) -> None:
+        """The grid may be larger than `count`. One program still waits, so that this kernel ends after earlier ones."""
+        self.line_before_wait(f"if tl.program_id(0) >= {count}:")
+        if self.is_hopper_or_later:
+            self.line_before_wait("    if tl.program_id(0) == 0: maths.wait_for_producers()")
+        self.line_before_wait("    return")
 
     def start_next(self) -> None:
         """Let the next kernel start while this one finishes. It still waits before it touches an activation."""
@@ -157,7 +172,11 @@ class Code:
     ) -> Draft:
         """A `header` of the caller's own has a place for the parameters."""
         header = (header or f"@triton.jit\ndef {name}({{}}):").format(", ".join(self.parameter_names()))
-        body = "".join(f"    {line}\n" for block in self._blocks for line in block.lines)
+        open_sizes = [size for size in self._symbols if isinstance(size, sizes.Expr) and size != BACKWARDS]
+        referable = [size for size in open_sizes if sizes.lowest(size) >= 0 and not is_wide(size)]
+        lines = [f"{self._symbols[size]} = maths.size_from({self._symbols[size]})" for size in referable]
+        lines += [line for block in self._blocks for line in block.lines]
+        body = "".join(f"    {line}\n" for line in lines)
         source = f"{_IMPORTS}{preamble}\n\n{header}\n{body or '    pass'}"
         pointers = [
             Pointer(buffer, next(iter(accesses)) if len(accesses) == 1 else "update")  # type: ignore[arg-type]
@@ -165,15 +184,15 @@ class Code:
         ]
         parameters = [parameter for _, parameter in self._maps]
         parameters += [f"*{dtypes.TRITON_NAMES[dtype][1]}" for _, dtype in self._pointers]
-        parameters += ["i64" if is_wide(size) else "i32" for size in self._symbols]
+        parameters += ["i64" if is_wide(size) or size in referable else "i32" for size in self._symbols]
         x, y, z = (*grid, 1, 1)[:3]
         arguments: list[Pointer | Size] = [*(matrix for matrix, _ in self._maps), *pointers, *self._symbols]
         if self._prefetched:
             parameters += ["*u8", "i32", "i32"]
             arguments += [Pointer(self._prefetched, "read"), 0, 0]
-        return Draft(
-            name, source, tuple(parameters), tuple(arguments), (x, y, z), warps, stages, bool(self._prefetched)
-        )
+        is_elastic = referable == open_sizes and self._has_elastic_maps and isinstance(y * z, int)
+        draft = Draft(name, source, tuple(parameters), tuple(arguments), (x, y, z), warps, stages)
+        return replace(draft, prefetches=bool(self._prefetched), is_elastic=is_elastic)
 
 
 def is_wide(size: Size) -> bool:

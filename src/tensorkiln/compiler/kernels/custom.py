@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,7 +37,8 @@ class HandWritten(Template[str]):
             )
         values.code.line(f"{node.op.function}({', '.join(map(str, arguments))})")
         name = f"custom_{node.op.function.rpartition('.')[2]}"
-        return values.code.finish(name, node.op.grid, node.op.warps, node.op.stages, preamble=f"{node.op.source}\n")
+        draft = values.code.finish(name, node.op.grid, node.op.warps, node.op.stages, preamble=f"{node.op.source}\n")
+        return replace(draft, is_elastic=draft.is_elastic and isinstance(draft.grid[0], int))
 
 
 def _literal(value: object) -> str:

@@ -40,6 +40,9 @@ class Indices:
         return variable
 
     def program(self, extent: Size, axis: int = 0) -> Size:
+        """`extent` is the grid's."""
+        if not isinstance(extent, int) and axis == 0:
+            self.code.end_programs_from(self.render(extent))
         return self.variable("program", extent, self.code.let(f"tl.program_id({axis})", stem="program"))
 
     def lanes(self, block: int, orientation: str) -> Span:

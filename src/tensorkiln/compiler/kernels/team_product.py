@@ -174,7 +174,10 @@ class TeamProduct(MappedProduct):
         mapped_rows = tactic.m * bool(self.left_matrix) + tactic.n * (not tactic.holds)
         if tactic.holds:
             column = f"tl.program_id(0) % {self._counts(tactic)[2]} * {tactic.n}"
-            code.line_before_wait(f"if role == teams.FETCHER: teams.hold(ring, {right}, {column})")
+            count = sizes.product(self._counts(tactic))
+            has_tiles = True if isinstance(count, int) else f"tl.program_id(0) < {indices.render(count)}"
+            code.line_before_wait("if role == teams.FETCHER:")
+            code.line_before_wait(f"    if {has_tiles}: teams.hold(ring, {right}, {column})")
         with (
             self._each_tile(indices, tactic, "tl.program_id(0)", stride) as (down, across),
             code.block(f"for step in range({steps}):"),

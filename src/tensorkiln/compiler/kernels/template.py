@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from tensorkiln.compiler.fusion import Group
 from tensorkiln.compiler.graph import indexing
 from tensorkiln.compiler.graph.primitives import Index
-from tensorkiln.compiler.kernels.code import Code, Draft
+from tensorkiln.compiler.kernels.code import BACKWARDS, Code, Draft
 from tensorkiln.compiler.kernels.indices import Indices
 from tensorkiln.compiler.kernels.values import Values
 from tensorkiln.compiler.options import Options
@@ -21,8 +21,6 @@ from tensorkiln.plan.sizes import Size
 
 # The interpreter's time goes by statements, not by elements, so it gets the largest tiles that Triton allows.
 EMULATED_TILE = 1 << 18
-# An argument, so that both directions are one kernel to compile and time. `directions` sets it.
-BACKWARDS = sizes.symbol("goes backwards", 0, 0, 1)
 _SWEPT_SHARE = 32  # a kernel with fewer elements than L2's bytes over this evicts little
 
 Tactic = TypeVar("Tactic")

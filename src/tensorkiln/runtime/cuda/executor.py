@@ -14,6 +14,7 @@ from tensorkiln.plan.schedule import Run, Schedule, follow, runs_in
 from tensorkiln.plan.signature import Binding, Dimensions
 from tensorkiln.plan.sizes import evaluate
 from tensorkiln.runtime.cuda.driver import call, cu
+from tensorkiln.runtime.cuda.elastic import ElasticReplay, is_elastic
 from tensorkiln.runtime.cuda.gpu import Gpu
 from tensorkiln.runtime.cuda.kernels import LoadedKernel
 from tensorkiln.runtime.cuda.memory import DeviceMemory, PinnedMemory
@@ -63,13 +64,17 @@ class Executor:
         self._counters.fill(0)
         self._size: PinnedMemory | None = None
         self._prepared: OrderedDict[tuple[Dimensions, ...], Prepared] = OrderedDict()
-        # Resized for each shape that has no replays of its own. They are made now, so that no request waits for that.
+        # These serve the shapes that have no replays of their own. They are made now, so that no request waits.
         self._shared: dict[Run, Replay] = {}
+        self._elastic: dict[Run, ElasticReplay] = {}
         if any(str in map(type, info.shape) for info in signature.inputs):
             with gpu:
                 for run in runs_in(step for steps in schedules for step in steps):
-                    self._shared[run] = Replay(run, kernels, self._locate)
-                    self._shared[run].prepare_direct_launches()
+                    if is_elastic(run):
+                        self._elastic[run] = ElasticReplay(run, kernels, self._locate)
+                    else:
+                        self._shared[run] = Replay(run, kernels, self._locate)
+                        self._shared[run].prepare_direct_launches()
 
     def prepare(self, shapes: tuple[Dimensions, ...]) -> Prepared:
         prepared = self._prepared.get(shapes)
@@ -113,28 +118,32 @@ class Executor:
             return value
 
         sizes = dict(binding.sizes)
-        replays = prepared.replays
-        if prepared.runs_to_graphs:
-            prepared.runs_to_graphs -= 1
-            replays, directly = self._shared, True
+        is_rare = prepared.runs_to_graphs > 0 and not directly and self.times is None
+        prepared.runs_to_graphs -= is_rare
+        replays = self._shared if is_rare else prepared.replays
         for run in follow(self._schedules[binding.profile], sizes, read):
+            if is_rare and run in self._elastic:
+                self._elastic[run].launch(sizes, addresses, stream)
+                continue
             if run not in replays:
                 replays[run] = Replay(run, self._kernels, self._locate)
             replay = replays[run]
             replay.resize(sizes)
             if self.times is None:
-                replay.launch(addresses, stream, directly)
+                replay.launch(addresses, stream, directly or is_rare)
             else:
                 replay.point_at(addresses)
                 times = zip(replay.active.values(), time_calls(self._gpu, list(replay.active), stream), strict=True)
                 self.times += [(binding.profile, launch, ms) for launch, ms in times]
-        if binding.decided and replays is prepared.replays:
-            prepared.known = list(prepared.replays.values())
+        if binding.decided:
+            prepared.known = None if is_rare else list(prepared.replays.values())
+            return binding.output_bounds
         return [tuple(evaluate(s, sizes) for s in spec.shape) for spec in self._plan.programs[binding.profile].outputs]
 
     def close(self) -> None:
         self._prepared.clear()
         self._shared.clear()
+        self._elastic.clear()
         for memory in filter(None, (self._arena, self._counters, self._size)):
             memory.close()
 

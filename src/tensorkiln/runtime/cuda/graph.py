@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln.runtime.cuda.driver import call, cu, failure
+from tensorkiln.runtime.cuda.driver import LEGACY_STREAM, call, cu, failure
 from tensorkiln.runtime.cuda.gpu import Gpu, Resource
 from tensorkiln.runtime.cuda.kernels import KernelCall
 from tensorkiln.runtime.cuda.streams import Event
@@ -42,6 +42,10 @@ class Graph(Resource):
                 call(_add_edges, graph, sources, targets, kinds, len(pairs))
             self._executable = call(cu.cuGraphInstantiate, graph, 0)
         super().__init__(gpu, cu.cuGraphExecDestroy, self._executable)
+
+    def upload(self) -> None:
+        """What the first launch would otherwise wait for. The GPU's context must be current."""
+        call(cu.cuGraphUpload, self._executable, LEGACY_STREAM)
 
     def launch(self, stream: int) -> None:
         """Queue it. The GPU's context must be current."""

@@ -16,13 +16,14 @@ from tensorkiln.plan.order import dependencies, random_order
 from tensorkiln.plan.program import Buffer, Launch, Plan, Pointer, TensorMap
 from tensorkiln.plan.schedule import Run, at_most, follow, grid_of, schedule
 from tensorkiln.plan.signature import Binding, Dimensions
-from tensorkiln.plan.sizes import evaluate
+from tensorkiln.plan.sizes import evaluate, highest, symbol_name
 from tensorkiln.runtime.emulator.interpreter import interpret
 from tensorkiln.runtime.emulator.memory import AddressSpace, EmulationError, Region
 
 _REMEMBERED_PLANS = 4
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _ALIGNMENT = 16
+_SPARE_PROGRAMS = 2  # with an odd seed, as where one graph serves all shapes
 _MARKS = 255  # 0 marks a byte that nobody wrote
 
 _plans: OrderedDict[int, Plan] = OrderedDict()
@@ -91,7 +92,7 @@ class Machine:
                 self.times.append((launch, (time.perf_counter() - start) * 1e3))
 
     def _launch(self, launch: Launch) -> None:
-        grid = grid_of(launch, self._sizes) or ()
+        grid = grid_of(launch, self._sizes) or (0, 0, 0)
         if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
             raise EmulationError(f"has the grid {grid}, past CUDA's limit of {_GRID_LIMITS}")
         regions = {a: self._region(a) for a in launch.arguments if isinstance(a, Pointer)}
@@ -110,6 +111,12 @@ class Machine:
         for place, argument in enumerate(launch.arguments):
             if isinstance(argument, TensorMap):
                 arguments[place] = argument.matrix(arguments[place], evaluate(argument.rows, self._sizes))
+        if launch.is_elastic and (self._seed or 0) % 2:
+            grid = (min(grid[0] + _SPARE_PROGRAMS, highest(launch.grid[0])), *grid[1:])
+            for place, argument in enumerate(launch.arguments):
+                if not isinstance(argument, Pointer) and (name := symbol_name(argument)):
+                    cell = np.array([self._sizes[name]], np.int32).view(np.uint8)
+                    arguments[place] = -space.map(Region(f"the size {name!r}", cell, writable=False))
         programs = list(itertools.product(*map(range, grid)))
         self._generator.shuffle(programs)
         interpret(self._plan.kernels[launch.kernel], arguments, space, grid, programs)

@@ -36,6 +36,13 @@ rint, sin, sinh, tan, tanh = library.rint, library.sin, library.sinh, library.ta
 
 
 @triton.jit
+def size_from(argument):
+    """An open size, which comes as it is, or as minus the address of an int32 that holds it."""
+    held = tl.load((-argument).to(tl.pointer_type(tl.int32)), argument < 0, 0)
+    return tl.where(argument < 0, held, argument.to(tl.int32))
+
+
+@triton.jit
 def cast(x, dtype: tl.constexpr):
     if dtype == tl.int1:
         return x != 0
