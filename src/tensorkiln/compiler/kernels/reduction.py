@@ -95,9 +95,9 @@ class Reduction(Template[Rows]):
         values = self.start()
         values.indices = indices = _TileIndices(values.code)
         kept, reduced = self._axes
-        if self.group.order[-1] in reduced:  # a norm is short, and the product after it is slow to start
-            values.code.start_next()
         programs = sizes.ceil_div(self.extent(kept), tactic.rows)
+        if self.group.order[-1] in reduced and sizes.typical(programs) > 4 * self.options.target.multiprocessors:
+            values.code.start_next()  # the large product after such a norm is slow to start
         program = self.program(indices, programs)
         row, rows = indices.tile("row", self.extent(kept), program, tactic.rows, ROWS)
         indices.rows = rows.tiles
