@@ -140,10 +140,11 @@ def test_device_array_protocols(on_cuda):
 
 @pytest.mark.parametrize("has_main_thread_ended", [False, True])
 def test_large_inputs_travel_in_pieces(on_cuda, monkeypatch, has_main_thread_ended):
+    engine = on_cuda(plans.diamond())  # compiling it needs threads
     monkeypatch.setattr("concurrent.futures.thread._shutdown", has_main_thread_ended)
     monkeypatch.setattr(staging, "PIECE_BYTES", 512)
     x = numbers(1001)
-    assert_array_equal(on_cuda(plans.diamond()).run(x)["y"], x * 6)
+    assert_array_equal(engine.run(x)["y"], x * 6)
 
 
 def test_saved_engine_runs(on_cuda, tmp_path):

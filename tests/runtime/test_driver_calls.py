@@ -48,6 +48,15 @@ def test_only_shapes_that_keep_coming_get_graphs(on_double, double, monkeypatch)
     assert double.calls["cuGraphInstantiateWithFlags"] == 2
 
 
+def test_only_the_first_run_allocates_small_outputs(on_double, double):
+    engine, inputs = on_double(plans.diamond()), [InterfaceArray(numbers(n), stream=1) for n in (300, 1, 200, 1024)]
+    engine.run(inputs[0])
+    double.calls.clear()
+    for x in inputs:
+        assert_array_equal(engine.run(x)["y"].numpy(), x.numpy() * 6)
+    assert not double.calls["cuMemAlloc"]
+
+
 def test_new_shapes_share_one_graph(on_double, double, monkeypatch):
     monkeypatch.setattr(executor, "RUNS_BEFORE_GRAPHS", 8)
     engine = on_double(plans.elastic_sums())

@@ -83,7 +83,7 @@ def bind(programs: Sequence[Program], shapes: Sequence[Dimensions]) -> Binding:
 
 def _match(specs: Sequence[TensorSpec], shapes: Sequence[Dimensions], sizes: Sizes) -> str | None:
     """Fill `sizes`, or tell why the shapes don't fit."""
-    first_seen: dict[str, str] = {}
+    first_seen: dict[str, tuple[int, str]] = {}
     for spec, shape in zip(specs, shapes, strict=True):
         fits = len(shape) == len(spec.shape) and all(
             lowest(size) <= given <= highest(size) for size, given in zip(spec.shape, shape, strict=True)
@@ -94,9 +94,10 @@ def _match(specs: Sequence[TensorSpec], shapes: Sequence[Dimensions], sizes: Siz
             return f"Input {spec.name!r} must have {expected}, but has {tuple(shape)}."
         for axis, (size, given) in enumerate(zip(spec.shape, shape, strict=True)):
             if atom := as_atom(size):
-                here = f"{given} on axis {axis} of {spec.name!r}"
-                there = first_seen.setdefault(atom.name, here)
+                first_axis, first_name = first_seen.setdefault(atom.name, (axis, spec.name))
                 if sizes.setdefault(atom.name, given) != given:
+                    there = f"{sizes[atom.name]} on axis {first_axis} of {first_name!r}"
+                    here = f"{given} on axis {axis} of {spec.name!r}"
                     return f"The size {atom.name!r} must be the same throughout, but is {there} and {here}."
     return None
 

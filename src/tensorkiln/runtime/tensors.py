@@ -15,7 +15,7 @@ from tensorkiln.plan.program import Program
 from tensorkiln.plan.signature import Dimensions, TensorInfo, bind, describe_tensors
 from tensorkiln.vision.pictures import with_order
 
-REMEMBERED_SHAPES = 256
+REMEMBERED_SHAPES = 64
 
 
 class Signature:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from tensorkiln.plan.engine_file import WEIGHT_ALIGNMENT
 from tensorkiln.plan.program import Plan
 from tensorkiln.plan.schedule import schedule
+from tensorkiln.plan.signature import TensorInfo
 from tensorkiln.runtime.cuda import discovery
 from tensorkiln.runtime.cuda.executor import Executor
 from tensorkiln.runtime.cuda.gpu import Gpu, open_gpu
@@ -29,7 +31,7 @@ class CudaBackend:
         self._schedules = [schedule(program.steps) for program in plan.programs]
         self._kernels = [LoadedKernel(gpu, kernel) for kernel in plan.kernels]
         self._weights, self._weight_addresses = _upload(gpu, plan.weights)
-        self._outputs = OutputPool(gpu)
+        self._outputs = OutputPool(gpu, map(_span, signature.outputs))
 
     def session(self) -> CudaSession:
         executor = Executor(
@@ -47,6 +49,12 @@ class CudaBackend:
         self._outputs.close()
         for resource in (self._weights, *self._kernels):
             resource.close()
+
+
+def _span(info: TensorInfo) -> tuple[int, int]:
+    """The least and the most bytes."""
+    counts = [math.prod(shape) for each in info.ranges for shape in (each.min, each.max)]
+    return min(counts) * info.dtype.itemsize, max(counts) * info.dtype.itemsize
 
 
 def _upload(gpu: Gpu, weights: Sequence[np.ndarray]) -> tuple[DeviceMemory, list[int]]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import TypeVar
+
 from tensorkiln.errors import OutOfMemoryError
 from tensorkiln.runtime.cuda.driver import PER_THREAD_STREAM
 from tensorkiln.runtime.cuda.gpu import Gpu
@@ -10,7 +13,9 @@ from tensorkiln.runtime.cuda.memory import DeviceMemory
 IDLE_BYTES = 256 << 20
 _SHELF_LIMIT = 256
 _QUARANTINE_BLOCKS = 64
-_SMALLEST, _GRANULE = 512, 2 << 20
+_SMALLEST, _GRANULE = 512, 2 << 20  # blocks between these are powers of two, so that there are few sizes
+
+Item = TypeVar("Item")
 
 
 class Block:
@@ -29,17 +34,18 @@ class OutputPool:
     finalizers, which can run anywhere, so nothing here takes a lock.
     """
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, spans: Iterable[tuple[int, int]]) -> None:
+        """`spans` are the least and the most bytes of each output."""
         self.gpu = gpu
+        # The first run allocates the small sizes that others will need, since an allocation can outlast a run.
+        powers = (range(_exponent(least), _exponent(min(most, _GRANULE)) + 1) for least, most in spans if least < most)
+        self._unstocked = [1 << exponent for each in powers for exponent in each]
         self._shelves: dict[tuple[int, int], list[Block]] = {}  # by stream and size
         self._quarantine: list[Block] = []
         self._closed = False
 
     def take(self, nbytes: int, stream: int) -> Block:
-        if nbytes <= _GRANULE:  # few sizes, so that outputs of open sizes seldom wait for an allocation
-            size = max(1 << (nbytes - 1).bit_length(), _SMALLEST)
-        else:
-            size = nbytes + -nbytes % (1 << nbytes.bit_length() - 3)
+        size = 1 << _exponent(nbytes) if nbytes <= _GRANULE else nbytes + -nbytes % (1 << nbytes.bit_length() - 3)
         try:
             return self._shelves[stream, size].pop()
         except (KeyError, IndexError):
@@ -61,6 +67,10 @@ class OutputPool:
         self._shelves.setdefault((block.stream, block.memory.nbytes), []).append(block)
 
     def _replenish(self, size: int, stream: int) -> Block:
+        if unstocked := _drain(self._unstocked):
+            for each in unstocked:
+                self._shelve(Block(DeviceMemory(self.gpu, each), stream))
+            return self.take(size, stream)
         if len(self._quarantine) >= _QUARANTINE_BLOCKS or _bytes(self._quarantine) > IDLE_BYTES:
             cleared = _drain(self._quarantine)
             self.gpu.synchronize()
@@ -84,11 +94,15 @@ def _bytes(blocks: list[Block]) -> int:
     return sum(block.memory.nbytes for block in blocks)
 
 
-def _drain(blocks: list[Block]) -> list[Block]:
+def _exponent(nbytes: int) -> int:
+    return (max(nbytes, _SMALLEST) - 1).bit_length()
+
+
+def _drain(items: list[Item]) -> list[Item]:
     """Empty a list that other threads use too."""
     taken = []
     try:
         while True:
-            taken.append(blocks.pop())
+            taken.append(items.pop())
     except IndexError:
         return taken
