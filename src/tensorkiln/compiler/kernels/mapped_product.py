@@ -46,9 +46,8 @@ class MappedProduct(Product):
     @property
     def is_large(self) -> bool:
         problem = self.problem()
-        area = sizes.typical(problem.m * problem.n)
-        fills_the_gpu = area >= self.options.target.multiprocessors * 128 * 128
-        return fills_the_gpu and area * sizes.typical(problem.depth) >= _LEAST_PRODUCTS
+        products = sizes.typical(problem.m * problem.n * problem.depth)
+        return problem.fills(self.options.target) and products >= _LEAST_PRODUCTS
 
     @property
     def band(self) -> int:

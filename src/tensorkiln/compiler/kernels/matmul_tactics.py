@@ -27,7 +27,8 @@ _LARGE_TILES = (
 _SMALL_TILES = (
     (64, 64, 128, 4, 5), (64, 64, 256, 4, 4), (64, 32, 256, 4, 4), (64, 32, 128, 4, 8),
     (64, 16, 256, 4, 5), (32, 32, 256, 4, 5), (16, 32, 256, 4, 5), (32, 64, 256, 4, 4),
-    (64, 128, 128, 4, 5), (128, 64, 128, 4, 5), (16, 16, 512, 2, 4),
+    (64, 128, 128, 4, 5), (128, 64, 128, 4, 5), (16, 16, 512, 2, 4), (64, 32, 512, 4, 3),
+    (128, 64, 128, 8, 4), (128, 128, 128, 8, 4),
 )  # fmt: skip
 _LASTING_TILES = ((64, 128, 4, 3), (64, 64, 4, 3), (128, 128, 4, 2), (64, 128, 4, 2), (128, 128, 8, 3))  # without depth
 
@@ -75,6 +76,10 @@ class Problem:
     @property
     def depth(self) -> Size:
         return sizes.total(self.depths)
+
+    def fills(self, target: Target) -> bool:
+        """Whether each multiprocessor gets a large tile."""
+        return sizes.typical(self.batch * self.m * self.n) >= target.multiprocessors * 128 * 128
 
 
 def candidates(problem: Problem, options: Options) -> list[Tiling]:
@@ -140,7 +145,7 @@ def _depth_step(problem: Problem, wanted: int) -> int:
 
 def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     batch, m, n = (sizes.typical(size) for size in (problem.batch, problem.m, problem.n))
-    is_small = batch * m * n < target.multiprocessors * 128 * 128
+    is_small = not problem.fills(target)
     for rows, columns, depth_bytes, warps, stages in _SMALL_TILES if is_small else _LARGE_TILES:
         rows = min(rows, max(16, power_of_two(sizes.highest(problem.m))))
         columns = max(min(columns, max(16, power_of_two(sizes.highest(problem.n)))), problem.run)
@@ -152,7 +157,8 @@ def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
             if splits == 1 or (worthwhile and steps % splits == 0):
                 room = target.shared_bytes // ((rows + columns) * k * problem.itemsize) - 2 * problem.triple
                 depth = max(min(stages, sizes.highest(steps) // splits + 1, room), 1)
-                yield Tiling(rows, columns, k, warps, depth, splits, early_loads=is_small and rows * columns <= 4096)
+                has_room = is_small and rows * columns <= 1024 * max(warps, 4)
+                yield Tiling(rows, columns, k, warps, depth, splits, early_loads=has_room)
 
 
 def _fits(tiling: Tiling, problem: Problem, options: Options) -> bool:

@@ -69,8 +69,10 @@ class TeamProduct(MappedProduct):
         plain = Product.tactics(self)
         is_large = sizes.typical(problem.m * problem.n * problem.depth) >= _LEAST_PRODUCTS
         teams = sorted(self.team_tactics(), key=self._cycles)[: _TIMED[effort]] if is_large else []
-        if teams and effort < 3:  # teams win most of these, so few others are worth their time to compile
-            plain = [x for x in plain if not x.lasting][:2] + [x for x in plain if x.lasting][:effort]
+        # Teams win most of these, so few others are worth their time to compile.
+        if teams and effort < 3:
+            count = 2 if problem.fills(self.options.target) else 4
+            plain = [x for x in plain if not x.lasting][:count] + [x for x in plain if x.lasting][:effort]
         return [*plain, *teams]
 
     def team_tactics(self) -> list[Teams]:

@@ -38,7 +38,7 @@ from tensorkiln.compiler.passes.patterns import is_reshape
 from tensorkiln.plan import sizes
 
 # (elements of x for each multiprocessor, run). Longer runs leave readers less to load, but rule out narrow tiles.
-_RUNS = ((64 * 16, 16), (128 * 128, 32), (math.inf, 64))
+_RUNS = ((32 * 16, 16), (128 * 128, 32), (math.inf, 64))
 _MOST_RUNS = 64  # in a row, for a product to add them up on the side
 _MOST_IN_WINDOWS = 4096  # elements for each multiprocessor: a depthwise conv pays for its moments at each pixel
 _MOST_BESIDE = 2 * 128 * 128  # results for each multiprocessor: more tiles repeat those sums too often
