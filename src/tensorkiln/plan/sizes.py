@@ -80,9 +80,15 @@ class Expr:
         return frozenset().union(*(atom.variables for monomial, _ in self.terms for atom in monomial))
 
     def __add__(self, other: Size) -> Size:
+        if type(other) is int:  # writing kernels is mostly this and the like, which leave the terms in order
+            last, coefficient = self.terms[-1]
+            varying, constant = (self.terms, other) if last else (self.terms[:-1], coefficient + other)
+            return Expr((*varying, ((), constant)) if constant else varying) if other else self
         return total((self, other)) if isinstance(other, Expr | Integral) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
+        if type(other) is int:
+            return self if other == 1 else Expr(tuple([(m, c * other) for m, c in self.terms])) if other else 0
         if not isinstance(other, Expr | Integral):
             return NotImplemented
         result: Terms = {}
@@ -142,7 +148,9 @@ def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
 
 
 def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Size:
-    kept = sorted(((m, c) for m, c in parts if c), key=lambda term: (-len(term[0]), tuple(map(hash, term[0]))))
+    kept = [term for term in parts if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (-len(term[0]), *[atom._digest for atom in term[0]]))
     if not kept or not kept[0][0]:
         return kept[0][1] if kept else 0
     return Expr(tuple(kept))
@@ -153,9 +161,9 @@ def of_atom(atom: Atom) -> Size:
 
 
 def as_atom(size: Size) -> Atom | None:
-    match terms(size):
-        case (((atom,), 1),):
-            return atom
+    if isinstance(size, Expr) and len(size.terms) == 1:
+        ((monomial, coefficient),) = size.terms
+        return monomial[0] if coefficient == len(monomial) == 1 else None
     return None
 
 
@@ -242,7 +250,8 @@ def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
     """`size` with variables replaced, simplified again."""
     if not isinstance(size, Expr) or size.variables.isdisjoint(replacements):
         return size
-    return total(c * product(_substitute_atom(atom, replacements) for atom in m) for m, c in size.terms)
+    parts = [product([*(_substitute_atom(atom, replacements) for atom in m), c]) for m, c in size.terms]
+    return total(parts) if len(parts) > 1 else as_size(parts[0])
 
 
 def combine(kind: str, left: Size, right: Size) -> Size:
