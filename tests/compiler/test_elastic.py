@@ -33,16 +33,23 @@ def test_spare_programs_change_nothing(seed, device, monkeypatch):
     assert all(elastic(transformer(), N=tk.Range(1, 64, 300)))
 
 
+def test_spare_rows_of_a_map_change_nothing(monkeypatch):
+    taken = use_teams(monkeypatch, 0)
+    check(block("N"), {"x": random_array(70, 264)}, "emulator", "fp16", shapes={"N": tk.Range(1, 200, 700)})
+    assert all(elastic(block("N"), N=tk.Range(1, 200, 700))) and taken
+
+
 def test_a_map_of_some_of_a_buffers_rows_must_have_its_true_size(monkeypatch):
     """With more rows, it would write over the other part."""
     taken = use_teams(monkeypatch, 0)
     model = make_model(
         """g (float[N,128] x) => (y) {
-            a = Relu(x) p = MatMul(a, w) s = Sigmoid(x) both = Concat<axis=0>(p, s) y = MatMul(both, w) }""",
+            a = Softmax(x) s = Softmax<axis=0>(x) t = Add(a, s) p = MatMul(t, w) both = Concat<axis=0>(p, s)
+            y = MatMul(both, w) }""",
         w=random_array(128, 128),
     )
+    check(model, {"x": random_array(70, 128)}, "emulator", "fp16", shapes={"N": tk.Range(1, 200, 700)})
     assert not all(elastic(model, N=tk.Range(1, 200, 700))) and taken
-    assert all(elastic(block("N"), N=tk.Range(1, 200, 700)))
 
 
 def test_a_hand_written_kernel_gets_its_true_grid():

@@ -7,6 +7,7 @@ import math
 import random
 import time
 from collections import OrderedDict
+from dataclasses import replace
 
 import numpy as np
 
@@ -96,6 +97,11 @@ class Machine:
         if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
             raise EmulationError(f"has the grid {grid}, past CUDA's limit of {_GRID_LIMITS}")
         regions = {a: self._region(a) for a in launch.arguments if isinstance(a, Pointer)}
+        rows = {a: evaluate(a.rows, self._sizes) for a in regions if isinstance(a, TensorMap)}
+        is_stretched = launch.is_elastic and (self._seed or 0) % 2
+        for matrix in rows if is_stretched else ():
+            if not isinstance(matrix.rows, int):
+                regions[matrix], rows[matrix] = self._with_spare_rows(matrix, regions[matrix]), highest(matrix.rows)
         written = [region.data for region in regions.values() if region.writable]
         for region in regions.values():
             # One look at the whole buffer saves a look at every load.
@@ -110,8 +116,8 @@ class Machine:
         ]
         for place, argument in enumerate(launch.arguments):
             if isinstance(argument, TensorMap):
-                arguments[place] = argument.matrix(arguments[place], evaluate(argument.rows, self._sizes))
-        if launch.is_elastic and (self._seed or 0) % 2:
+                arguments[place] = argument.matrix(arguments[place], rows[argument])
+        if is_stretched:
             grid = (min(grid[0] + _SPARE_PROGRAMS, highest(launch.grid[0])), *grid[1:])
             for place, argument in enumerate(launch.arguments):
                 if not isinstance(argument, Pointer) and (name := symbol_name(argument)):
@@ -138,6 +144,13 @@ class Machine:
         marks = self._marks[space][place][span] if space in self._marks else None
         writable = pointer.access != "read" and space not in ("input", "weight")
         return Region(label, whole[span], writable, marks, buffer.number % _MARKS + 1)
+
+    def _with_spare_rows(self, matrix: TensorMap, region: Region) -> Region:
+        """All of the buffer's capacity. A GPU has stale values in the spare part, so here they are NaN."""
+        span = slice(matrix.buffer.offset, matrix.buffer.offset + matrix.buffer.capacity)
+        data, marks = self._memory["arena"][0][span], self._marks["arena"][0][span]
+        data[region.data.size :], marks[region.data.size :] = 0xFF, region.mark
+        return replace(region, data=data, marks=marks)
 
     def _read_size(self, buffer: Buffer) -> int:
         self._raise_fault()
