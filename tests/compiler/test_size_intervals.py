@@ -9,7 +9,7 @@ import tensorkiln as tk
 from tensorkiln.compiler import size_intervals
 from tensorkiln.plan import sizes
 from tensorkiln.plan.schedule import follow, schedule
-from tensorkiln.plan.signature import bind
+from tensorkiln.plan.signature import Binder
 from tests.compiler.test_merging import bottleneck, inputs
 from tests.compiler.tools import TOLERANCE, use_gpu_tactics, use_merges
 from tests.support import make_model, random_array, reference, relative_error
@@ -53,7 +53,7 @@ def test_both_sides_of_each_boundary(seed, timed, monkeypatch):
     engine = build(model, {"n": tk.Range(2, 32, 128)}, precision="fp16")
     for rows, tuned in {2: 2, 6: 2, 7: 32, 55: 32, 56: 128, 128: 128}.items():
         assert checked_point(engine, model, {"x": random_array(rows, 64)}) == (tuned,)
-        binding = bind(engine.plan.programs, [(rows, 64)])
+        binding = Binder(engine.plan.programs).bind([(rows, 64)])
         assert binding.decided and binding.output_shapes == ((rows, 32),)
         assert len(list(follow(schedule(engine.plan.programs[0].steps), binding.sizes, None))) == 1
 

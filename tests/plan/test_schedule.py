@@ -1,8 +1,10 @@
+import random
+
 import pytest
 
 from tensorkiln.errors import InputError
 from tensorkiln.plan.program import Buffer, If, Launch, Loop, ReadSize, Require, SetSize
-from tensorkiln.plan.schedule import at_most, follow, foresee, schedule
+from tensorkiln.plan.schedule import at_most, follow, foresee, schedule, without_launches
 from tensorkiln.plan.sizes import symbol
 
 N, M, FOUND = (symbol(name, 0, 1, 100) for name in ("n", "m", "found"))
@@ -38,3 +40,28 @@ def test_foresight_checks_only_what_is_sure_to_run():
     assert sizes == {"n": 2} and at_most(N * M, sizes) == 200
     with pytest.raises(InputError, match="2 is not 3"):
         foresee((READ, failing), sizes)
+
+
+def random_steps(rng, depth):
+    def size():
+        return rng.choice([N, N - 2, N, N - 2, M, FOUND, 0])
+
+    kinds = [lambda: launch(size())] * 4 + [lambda: READ, lambda: SetSize("m", size()), lambda: Require(size(), 2, "")]
+    if depth:
+        kinds += [lambda: If(size(), random_steps(rng, depth - 1), random_steps(rng, depth - 1))] * 4
+        kinds += [lambda: Loop(size(), random_steps(rng, depth - 1))]
+    return tuple(rng.choice(kinds)() for _ in range(rng.randrange(3)))
+
+
+def test_foresight_needs_no_launches():
+    def outcome(steps, sizes):
+        try:
+            return foresee(steps, sizes), sizes
+        except InputError:
+            return "refused"
+
+    rng = random.Random(0)
+    for steps in (random_steps(rng, 3) for _ in range(2000)):
+        for n in (2, 3):
+            assert outcome(without_launches(steps, {"n"}), {"n": n}) == outcome(steps, {"n": n})
+    assert without_launches((If(N, (launch(N),), (If(N - 2, (launch(N),), ()),)),), {"n"}) == ()

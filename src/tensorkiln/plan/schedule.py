@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tensorkiln.errors import InputError
@@ -129,7 +129,20 @@ def foresee(steps: tuple[Step, ...], sizes: Sizes) -> bool:
     return decided
 
 
-def is_known(size: Size, sizes: Mapping[str, int]) -> bool:
+def without_launches(steps: tuple[Step, ...], given: Container[str]) -> tuple[Step, ...]:
+    """All that `foresee` needs. An `If` on the `given` sizes that only chooses between launches goes too."""
+    kept = []
+    for step in steps:
+        if isinstance(step, If):
+            step = If(step.condition, without_launches(step.then, given), without_launches(step.otherwise, given))
+            if not step.then and not step.otherwise and is_known(step.condition, given):
+                continue
+        if not isinstance(step, Launch):
+            kept.append(step)
+    return tuple(kept)
+
+
+def is_known(size: Size, sizes: Container[str]) -> bool:
     return all(atom.name in sizes for atom in variables(size))
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.plan.dtypes import numpy_dtype
 from tensorkiln.plan.program import Program, TensorSpec
-from tensorkiln.plan.schedule import Sizes, at_most, foresee, is_known
-from tensorkiln.plan.sizes import Shape, as_atom, evaluate, highest, lowest, typical
+from tensorkiln.plan.schedule import Sizes, at_most, foresee, is_known, without_launches
+from tensorkiln.plan.sizes import Shape, evaluate, highest, lowest, symbol_name, typical, variables
 
 Dimensions = tuple[int, ...]
 
@@ -33,8 +33,7 @@ class TensorInfo:
     ranges: tuple[ShapeRange, ...]
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """What follows from one set of input shapes."""
 
     profile: int
@@ -57,49 +56,74 @@ def describe_tensors(profiles: Sequence[tuple[TensorSpec, ...]]) -> tuple[Tensor
     )
 
 
-def bind(programs: Sequence[Program], shapes: Sequence[Dimensions]) -> Binding:
-    """Choose the first program whose ranges hold `shapes`, and check all that can be checked without running it."""
-    refusals = []
-    for profile, program in enumerate(programs):
-        sizes: Sizes = {}
-        if refusal := _match(program.inputs, shapes, sizes):
+class Binder:
+    """A run at new shapes waits for `bind`, so all that holds for any shapes is worked out beforehand."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self._profiles = [_Profile(number, program) for number, program in enumerate(programs)]
+
+    def bind(self, shapes: Sequence[Dimensions]) -> Binding:
+        """Choose the first program whose ranges hold `shapes`, and check all that can be checked without running it."""
+        refusals = []
+        for profile in self._profiles:
+            sizes: Sizes = {}
+            if not (refusal := profile.match(shapes, sizes)):
+                return profile.binding(sizes)
             refusals.append(refusal)
-            continue
+        if len(refusals) == 1:
+            raise InputError(refusals[0])
+        reasons = "".join(f"\n  profile {number}: {refusal}" for number, refusal in enumerate(refusals))
+        raise InputError(f"The inputs fit none of the engine's profiles.{reasons}")
+
+
+class _Profile:
+    def __init__(self, number: int, program: Program) -> None:
+        self._number = number
+        self._inputs = program.inputs
+        self._axes = [[(lowest(s), highest(s), symbol_name(s)) for s in spec.shape] for spec in program.inputs]
+        self._steps = without_launches(program.steps, {name for axes in self._axes for _, _, name in axes})
+        self._outputs = [spec.shape for spec in program.outputs]
+        self._output_symbols = {atom.name for shape in self._outputs for size in shape for atom in variables(size)}
+
+    def match(self, shapes: Sequence[Dimensions], sizes: Sizes) -> str | None:
+        """Fill `sizes`, or tell why the shapes don't fit."""
+        for place, (axes, shape) in enumerate(zip(self._axes, shapes, strict=True)):
+            if len(shape) != len(axes):
+                return self._out_of_range(place, shape)
+            for axis, (low, high, name) in enumerate(axes):
+                given = shape[axis]
+                if not low <= given <= high:
+                    return self._out_of_range(place, shape)
+                if name and sizes.setdefault(name, given) != given:
+                    there = f"{sizes[name]} on {self._first_axis_of(name)}"
+                    here = f"{given} on axis {axis} of {self._inputs[place].name!r}"
+                    return f"The size {name!r} must be the same throughout, but is {there} and {here}."
+        return None
+
+    def binding(self, sizes: Sizes) -> Binding:
         final = dict(sizes)
-        decided = foresee(program.steps, final)
-        outputs = [spec.shape for spec in program.outputs]
-        return Binding(
-            profile,
-            sizes,
-            decided,
-            tuple(tuple(evaluate(s, final) if is_known(s, final) else None for s in shape) for shape in outputs),
-            tuple(tuple(at_most(size, final) for size in shape) for shape in outputs),
-        )
-    if len(refusals) == 1:
-        raise InputError(refusals[0])
-    reasons = "".join(f"\n  profile {profile}: {refusal}" for profile, refusal in enumerate(refusals))
-    raise InputError(f"The inputs fit none of the engine's profiles.{reasons}")
+        decided = foresee(self._steps, final)
+        is_all_known = final.keys() >= self._output_symbols
+        bound = evaluate if is_all_known else at_most
+        bounds = tuple([tuple([bound(size, final) for size in shape]) for shape in self._outputs])
+        if is_all_known:
+            return Binding(self._number, sizes, decided, bounds, bounds)
+        shapes = tuple(tuple(evaluate(s, final) if is_known(s, final) else None for s in x) for x in self._outputs)
+        return Binding(self._number, sizes, decided, shapes, bounds)
 
+    def _out_of_range(self, place: int, shape: Dimensions) -> str:
+        spec = self._inputs[place]
+        least, _, most = _range(spec.shape)
+        expected = f"the shape {least}" if least == most else f"a shape from {least} to {most}"
+        return f"Input {spec.name!r} must have {expected}, but has {tuple(shape)}."
 
-def _match(specs: Sequence[TensorSpec], shapes: Sequence[Dimensions], sizes: Sizes) -> str | None:
-    """Fill `sizes`, or tell why the shapes don't fit."""
-    first_seen: dict[str, tuple[int, str]] = {}
-    for spec, shape in zip(specs, shapes, strict=True):
-        fits = len(shape) == len(spec.shape) and all(
-            lowest(size) <= given <= highest(size) for size, given in zip(spec.shape, shape, strict=True)
+    def _first_axis_of(self, name: str) -> str:
+        return next(
+            f"axis {axis} of {spec.name!r}"
+            for spec in self._inputs
+            for axis, size in enumerate(spec.shape)
+            if symbol_name(size) == name
         )
-        if not fits:
-            least, _, most = _range(spec.shape)
-            expected = f"the shape {least}" if least == most else f"a shape from {least} to {most}"
-            return f"Input {spec.name!r} must have {expected}, but has {tuple(shape)}."
-        for axis, (size, given) in enumerate(zip(spec.shape, shape, strict=True)):
-            if atom := as_atom(size):
-                first_axis, first_name = first_seen.setdefault(atom.name, (axis, spec.name))
-                if sizes.setdefault(atom.name, given) != given:
-                    there = f"{sizes[atom.name]} on axis {first_axis} of {first_name!r}"
-                    here = f"{given} on axis {axis} of {spec.name!r}"
-                    return f"The size {atom.name!r} must be the same throughout, but is {there} and {here}."
-    return None
 
 
 def _range(shape: Shape) -> ShapeRange:

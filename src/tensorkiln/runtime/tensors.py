@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.plan.dtypes import numpy_dtype
 from tensorkiln.plan.images import ImagePort
 from tensorkiln.plan.program import Program
-from tensorkiln.plan.signature import Dimensions, TensorInfo, bind, describe_tensors
+from tensorkiln.plan.signature import Binder, Dimensions, TensorInfo, describe_tensors
 from tensorkiln.vision.pictures import with_order
 
 REMEMBERED_SHAPES = 64
@@ -25,7 +25,7 @@ class Signature:
         self.outputs = describe_tensors([program.outputs for program in programs])
         self.input_names = tuple(info.name for info in self.inputs)
         self.output_names = tuple(info.name for info in self.outputs)
-        self.bind = lru_cache(REMEMBERED_SHAPES)(partial(bind, programs))
+        self.bind = lru_cache(REMEMBERED_SHAPES)(Binder(programs).bind)
 
     def input_values(self, inputs: Any, array_channels: str | None = None) -> list[Any]:
         """The inputs in the model's order, from a mapping or from the only input by itself."""
