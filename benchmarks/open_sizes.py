@@ -23,6 +23,7 @@ from benchmarks.timing import METHOD, synchronize, time_in_rounds, time_single
 Sample = dict[str, torch.Tensor]
 SHORTEST, USUAL, LONGEST = 8, 128, 512
 CHECKED_REQUESTS = LONGEST_REQUESTS = 20
+RECURRING_LENGTHS = 80  # a few more than a context keeps, which is the hardest case
 
 
 def model_and_batch(text: str) -> tuple[str, int]:
@@ -93,7 +94,7 @@ def open_batch(name: str, batch: int, options: argparse.Namespace, folder: Path)
 
 
 def latencies(name: str, calls: list[peers.Call]) -> dict[str, Any]:
-    """The first call, at the usual length, only warms up. Each of the others is made once."""
+    """The first call, at the usual length, only warms up. Each later entry is called once."""
     for _ in range(10):
         calls[0]()
     host, total = np.array([time_single(call) for call in calls[1:]]).T
@@ -117,6 +118,8 @@ def open_length(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     result |= {"lengths": lengths, "ours": latencies("ours", ours), "pytorch": latencies("PyTorch", eager)}
     # Libraries plan once for each shape, so the same requests again show PyTorch at its best.
     result |= {"ours_again": latencies("ours again", ours), "pytorch_again": latencies("PyTorch again", eager)}
+    recurring = np.random.default_rng(0).choice(ours[:RECURRING_LENGTHS], 10 * len(lengths))
+    result["ours_recurring"] = latencies("ours, recurring lengths", [ours[0], *recurring])
     longest = np.argsort(lengths)[-LONGEST_REQUESTS:]
     result["longest_mean_ms"] = np.take(result["ours"]["each_ms"], longest).mean()
     print(f"  ours from {lengths[longest[0]]} tokens up: mean_ms {result['longest_mean_ms']:.4f}", flush=True)

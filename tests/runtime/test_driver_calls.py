@@ -48,6 +48,28 @@ def test_only_shapes_that_keep_coming_get_graphs(on_double, double, monkeypatch)
     assert double.calls["cuGraphInstantiateWithFlags"] == 2
 
 
+def test_more_shapes_than_are_kept_stop_making_graphs(on_double, double, monkeypatch):
+    monkeypatch.setattr(executor, "RUNS_BEFORE_GRAPHS", 2)
+    monkeypatch.setattr(executor, "CACHED_SHAPES", 4)
+    engine = on_double(plans.diamond())
+    for x in map(numbers, np.random.default_rng(0).integers(20, 26, 300)):
+        assert_array_equal(engine.run(x)["y"], x * 6)
+    made = double.calls["cuGraphInstantiateWithFlags"]
+    assert made <= 8
+    for _ in range(executor.RUNS_BEFORE_GRAPHS * executor.MOST_PATIENCE + 1):
+        engine.run(numbers(30))
+    assert double.calls["cuGraphInstantiateWithFlags"] == made + 1
+
+
+def test_the_opt_shape_gets_its_graph_at_once_only_the_first_time(on_double, double, monkeypatch):
+    monkeypatch.setattr(executor, "RUNS_BEFORE_GRAPHS", 2)
+    monkeypatch.setattr(executor, "CACHED_SHAPES", 2)
+    engine = on_double(plans.diamond())
+    for x in map(numbers, (*engine.inputs[0].ranges[0].opt, 20, 21) * 3):
+        assert_array_equal(engine.run(x)["y"], x * 6)
+        assert double.calls["cuGraphInstantiateWithFlags"] == 1
+
+
 def test_only_the_first_run_allocates_small_outputs(on_double, double):
     engine, inputs = on_double(plans.diamond()), [InterfaceArray(numbers(n), stream=1) for n in (300, 1, 200, 1024)]
     engine.run(inputs[0])

@@ -25,6 +25,7 @@ from tensorkiln.runtime.tensors import Signature
 
 CACHED_SHAPES = 64  # each has its own CUDA graphs
 RUNS_BEFORE_GRAPHS = 8  # graphs cost milliseconds to make, which a shape that seldom comes never earns back
+MOST_PATIENCE = 32  # times that
 _SIZE_BYTES = 8
 
 
@@ -63,7 +64,11 @@ class Executor:
         self._counters = DeviceMemory(gpu, max(program.counter_bytes for program in plan.programs))
         self._counters.fill(0)
         self._size: PinnedMemory | None = None
+        self._itemsizes = [info.dtype.itemsize for info in signature.outputs]
+        self._reads_sizes = [any(isinstance(step, ReadSize) for step in walk(x.steps)) for x in plan.programs]
+        self._unseen_opts = {tuple(info.ranges[n].opt for info in signature.inputs) for n in range(len(plan.programs))}
         self._prepared: OrderedDict[tuple[Dimensions, ...], Prepared] = OrderedDict()
+        self._patience = 1
         # These serve the shapes that have no replays of their own. They are made now, so that no request waits.
         self._shared: dict[Run, Replay] = {}
         self._elastic: dict[Run, ElasticReplay] = {}
@@ -82,15 +87,14 @@ class Executor:
             self._prepared.move_to_end(shapes)
             return prepared
         binding = self._signature.bind(shapes)
-        outputs = zip(binding.output_bounds, self._signature.outputs, strict=True)
-        output_bytes = [math.prod(shape) * info.dtype.itemsize for shape, info in outputs]
-        steps = () if binding.decided else walk(self._plan.programs[binding.profile].steps)
-        reads_sizes = any(isinstance(step, ReadSize) for step in steps)
-        is_opt = shapes == tuple([info.ranges[binding.profile].opt for info in self._signature.inputs])
-        wait = 0 if is_opt else RUNS_BEFORE_GRAPHS
+        output_bytes = [math.prod(shape) * self._itemsizes[place] for place, shape in enumerate(binding.output_bounds)]
+        reads_sizes = not binding.decided and self._reads_sizes[binding.profile]
+        wait = 0 if shapes in self._unseen_opts else RUNS_BEFORE_GRAPHS * self._patience
+        self._unseen_opts.discard(shapes)
         prepared = self._prepared[shapes] = Prepared(binding, output_bytes, reads_sizes, wait)
-        if len(self._prepared) > CACHED_SHAPES:
-            self._prepared.popitem(last=False)
+        if len(self._prepared) > CACHED_SHAPES and self._prepared.popitem(last=False)[1].replays:
+            # More shapes are in use than are kept, and they would make and lose their graphs for ever.
+            self._patience = min(2 * self._patience, MOST_PATIENCE)
         return prepared
 
     def execute(
