@@ -1,6 +1,6 @@
-"""The model of the engines in `stored`, which earlier releases saved. They are never made again.
+"""The models of the engines in `stored`, which earlier releases saved. They are never made again.
 
-`python -m tests.plan.stored_engines FOLDER` adds a pair for a release that changes the format.
+`python -m tests.plan.stored_engines FOLDER` adds a set for a release that changes the format.
 """
 
 import json
@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tensorkiln as tk
+from tests.compiler.test_teams import use_teams
+from tests.compiler.test_tensor_maps import block
 from tests.support import make_model
 
 OPTIONS = {
@@ -41,8 +44,11 @@ def model():
 
 
 def save(folder):
-    for name, where in (("cpu", {"device": "cpu"}), ("sm_90", {"arch": "sm_90"})):
-        engine = tk.build(model(), **OPTIONS, **where)
+    engines = {"cpu": tk.build(model(), **OPTIONS, device="cpu"), "sm_90": tk.build(model(), **OPTIONS, arch="sm_90")}
+    with pytest.MonkeyPatch.context() as patch:
+        use_teams(patch, 0)
+        engines["maps"] = tk.build(block("N", 128), arch="sm_90", precision="fp16", shapes={"N": tk.Range(1, 200, 700)})
+    for name, engine in engines.items():
         engine.save(folder / f"{name}.safetensors")
         (folder / f"{name}.json").write_text(json.dumps(engine.inspect()) + "\n")
 
