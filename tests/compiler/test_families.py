@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorkiln.compiler.tuning import tuner
+from tensorkiln.compiler.tuning import contest, tuner
 from tests.compiler.tools import check
 from tests.support import make_model, random_array
 
@@ -76,6 +76,18 @@ def test_a_follower_whose_check_does_not_compile_times_the_rest(gpu):
     gpu.build(model)
     assert any(contest.failures for contest, _ in gpu.compiled)
     assert_all_checked(gpu)
+
+
+def test_other_device_helpers_are_timed_again(gpu, tmp_path, monkeypatch):
+    assert "teams.py" in [path.name for path in contest._HELPER_FILES]
+    model, cache = dense_block(2), tmp_path / "timings.json"
+    gpu.build(model, cache=cache)
+    gpu.races.clear()
+    gpu.build(model, cache=cache)
+    assert not gpu.races
+    monkeypatch.setattr(contest, "_HELPERS", "of another release")
+    gpu.build(model, cache=cache)
+    assert gpu.races
 
 
 def test_a_timing_cache_repeats_the_choices_without_timing(gpu, tmp_path):

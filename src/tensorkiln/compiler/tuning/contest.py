@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -14,6 +15,9 @@ from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Kernel, Pointer, Target
 
 _TRITON = version("triton")
+# Generated source only imports these, but its speed and its values depend on them.
+_HELPER_FILES = sorted(Path(__file__).parents[1].glob("kernels/device/*.py"))
+_HELPERS = xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in _HELPER_FILES))
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ def contest_of(template: Template[Any], target: Target) -> Contest:
         list(contest.tactics),
         target,
         _TRITON,
+        _HELPERS,
     )
     contest.key = digest(identity)
     return contest
