@@ -103,11 +103,10 @@ class _Profile:
     def binding(self, sizes: Sizes) -> Binding:
         final = dict(sizes)
         decided = foresee(self._steps, final)
-        is_all_known = final.keys() >= self._output_symbols
-        bound = evaluate if is_all_known else at_most
-        bounds = tuple([tuple([bound(size, final) for size in shape]) for shape in self._outputs])
-        if is_all_known:
-            return Binding(self._number, sizes, decided, bounds, bounds)
+        if final.keys() >= self._output_symbols:
+            exact = tuple([tuple([evaluate(size, final) for size in shape]) for shape in self._outputs])
+            return Binding(self._number, sizes, decided, exact, exact)
+        bounds = tuple(tuple(at_most(size, final) for size in shape) for shape in self._outputs)
         shapes = tuple(tuple(evaluate(s, final) if is_known(s, final) else None for s in x) for x in self._outputs)
         return Binding(self._number, sizes, decided, shapes, bounds)
 

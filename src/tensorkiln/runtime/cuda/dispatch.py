@@ -94,7 +94,7 @@ class Dispatcher:
 
     def capture(self, prepared: Prepared, addresses: list[int], stream: int) -> Sequence[Dimensions]:
         """Launch into the caller's capture, with no allocation and no waiting."""
-        if prepared.reads_sizes:
+        if self._executor.reads_sizes(prepared.binding):
             raise InputError("This engine reads sizes from its data as it runs, so it can't be captured in a graph.")
         return self._executor.execute(prepared, addresses, stream, self.timeline.standing_word, directly=True)
 

@@ -35,7 +35,6 @@ class Prepared:
 
     binding: Binding
     output_bytes: list[int]
-    reads_sizes: bool
     runs_to_graphs: int
     replays: dict[Run, Replay] = field(default_factory=dict)
     known: list[Replay] | None = None  # every replay in order, once known, where the shapes decide that
@@ -65,7 +64,6 @@ class Executor:
         self._counters.fill(0)
         self._size: PinnedMemory | None = None
         self._itemsizes = [info.dtype.itemsize for info in signature.outputs]
-        self._reads_sizes = [any(isinstance(step, ReadSize) for step in walk(x.steps)) for x in plan.programs]
         self._unseen_opts = {tuple(info.ranges[n].opt for info in signature.inputs) for n in range(len(plan.programs))}
         self._prepared: OrderedDict[tuple[Dimensions, ...], Prepared] = OrderedDict()
         self._patience = 1
@@ -88,14 +86,17 @@ class Executor:
             return prepared
         binding = self._signature.bind(shapes)
         output_bytes = [math.prod(shape) * self._itemsizes[place] for place, shape in enumerate(binding.output_bounds)]
-        reads_sizes = not binding.decided and self._reads_sizes[binding.profile]
         wait = 0 if shapes in self._unseen_opts else RUNS_BEFORE_GRAPHS * self._patience
         self._unseen_opts.discard(shapes)
-        prepared = self._prepared[shapes] = Prepared(binding, output_bytes, reads_sizes, wait)
+        prepared = self._prepared[shapes] = Prepared(binding, output_bytes, wait)
         if len(self._prepared) > CACHED_SHAPES and self._prepared.popitem(last=False)[1].replays:
             # More shapes are in use than are kept, and they would make and lose their graphs for ever.
             self._patience = min(2 * self._patience, MOST_PATIENCE)
         return prepared
+
+    def reads_sizes(self, binding: Binding) -> bool:
+        steps = self._plan.programs[binding.profile].steps
+        return not binding.decided and any(isinstance(step, ReadSize) for step in walk(steps))
 
     def execute(
         self,

@@ -97,11 +97,10 @@ class Machine:
         if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
             raise EmulationError(f"has the grid {grid}, past CUDA's limit of {_GRID_LIMITS}")
         regions = {a: self._region(a) for a in launch.arguments if isinstance(a, Pointer)}
-        rows = {a: evaluate(a.rows, self._sizes) for a in regions if isinstance(a, TensorMap)}
         is_stretched = launch.is_elastic and (self._seed or 0) % 2
-        for matrix in rows if is_stretched else ():
-            if not isinstance(matrix.rows, int):
-                regions[matrix], rows[matrix] = self._with_spare_rows(matrix, regions[matrix]), highest(matrix.rows)
+        for pointer, region in regions.items():
+            if is_stretched and isinstance(pointer, TensorMap) and not isinstance(pointer.rows, int):
+                regions[pointer] = self._with_spare_rows(pointer, region)
         written = [region.data for region in regions.values() if region.writable]
         for region in regions.values():
             # One look at the whole buffer saves a look at every load.
@@ -116,7 +115,8 @@ class Machine:
         ]
         for place, argument in enumerate(launch.arguments):
             if isinstance(argument, TensorMap):
-                arguments[place] = argument.matrix(arguments[place], rows[argument])
+                rows = highest(argument.rows) if is_stretched else evaluate(argument.rows, self._sizes)
+                arguments[place] = argument.matrix(arguments[place], rows)
         if is_stretched:
             grid = (min(grid[0] + _SPARE_PROGRAMS, highest(launch.grid[0])), *grid[1:])
             for place, argument in enumerate(launch.arguments):
