@@ -39,13 +39,18 @@ def test_spare_rows_of_a_map_change_nothing(monkeypatch):
     assert all(elastic(block("N"), N=tk.Range(1, 200, 700))) and taken
 
 
-def test_a_map_of_some_of_a_buffers_rows_must_have_its_true_size(monkeypatch):
+@pytest.mark.parametrize(
+    "parts",
+    [
+        "a = Relu(x) p = MatMul(a, w) s = Sigmoid(x)",
+        "a = Softmax(x) s = Softmax<axis=0>(x) t = Add(a, s) p = MatMul(t, w)",  # `s` is sure to be written first
+    ],
+)
+def test_a_map_of_some_of_a_buffers_rows_must_have_its_true_size(parts, monkeypatch):
     """With more rows, it would write over the other part."""
     taken = use_teams(monkeypatch, 0)
     model = make_model(
-        """g (float[N,128] x) => (y) {
-            a = Softmax(x) s = Softmax<axis=0>(x) t = Add(a, s) p = MatMul(t, w) both = Concat<axis=0>(p, s)
-            y = MatMul(both, w) }""",
+        f"g (float[N,128] x) => (y) {{ {parts} both = Concat<axis=0>(p, s) y = MatMul(both, w) }}",
         w=random_array(128, 128),
     )
     check(model, {"x": random_array(70, 128)}, "emulator", "fp16", shapes={"N": tk.Range(1, 200, 700)})
