@@ -34,7 +34,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("benchmark-results"), help="folder for results.json and chart.png")
     add("--profile", action="store_true", help="also time each of our kernels")
     add("--effort", type=int, help="passed to tk.build")
-    add("--timing-cache", type=Path, help="passed to tk.build; default: an empty one for each case")
+    add("--timing-cache", type=Path, help="passed to tk.build; default: an empty one for each build")
     add("--rounds", type=positive, default=7, help="turns that each contender gets")
     add("--timeout", type=positive, default=900, help="seconds for a case to get ready, and again to be measured")
     add("--device", default="cuda", choices=["cuda", "cpu", "emulator"], help="the last two only try the benchmark out")

@@ -3,6 +3,8 @@
 import copy
 import functools
 import math
+import os
+import tempfile
 import time
 import traceback
 from argparse import Namespace
@@ -10,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -21,6 +24,7 @@ from benchmarks.exports import export
 from benchmarks.floor import Work, measure_ceilings
 from benchmarks.models import MODELS
 from benchmarks.timing import synchronize, time_in_rounds
+from tensorkiln.runtime.workers import shared_pool
 
 TOLERANCES = {"fp16": 1e-2, "bf16": 5e-2, "int8": 0.15, "fp8": 0.15}
 CALIBRATION_SAMPLES = 16
@@ -51,11 +55,23 @@ def describe_failure(error: Exception) -> dict[str, str]:
     return {"status": "failed", "reason": f"{type(error).__name__}: {error}", "traceback": trace}
 
 
+def build_cold(path: Path, options: Namespace, **settings: Any) -> tuple[tk.Engine, float]:
+    """An engine, and the seconds of its build. All caches start empty, but for a timing cache that was asked for."""
+    settings |= {} if options.effort is None else {"effort": options.effort}
+    shared_pool().close()  # running workers would keep their folder, and have done their imports
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder):
+        start = time.perf_counter()
+        engine = tk.build(path, device=options.device, cache_dir=None, timing_cache=options.timing_cache, **settings)
+        seconds = time.perf_counter() - start
+        shared_pool().close()
+    return engine, seconds
+
+
 class Case:
     """Making a case times nothing, so several can be made at once. `measure` needs the machine to itself."""
 
     def __init__(self, name: str, batch: int, options: Namespace, folder: Path, length: int | None = None) -> None:
-        self.name, self.batch, self.options, self.folder = name, batch, options, folder
+        self.name, self.batch, self.options = name, batch, options
         self.device = "cuda" if options.device == "cuda" else "cpu"
         self.model = MODELS[name]
         self.network = self.model.network(options.small)
@@ -123,22 +139,13 @@ class Case:
         return outputs
 
     def _engine_call(self, row: dict[str, Any]) -> peers.Call:
-        settings = {} if self.options.effort is None else {"effort": self.options.effort}
-        if row["precision"] in ("int8", "fp8"):
+        precision, calibration = row["precision"], None
+        if precision in ("int8", "fp8"):
             seeds = range(100, 100 + math.ceil(CALIBRATION_SAMPLES / self.batch))
             batches = (_to_numpy(self.model.sample(self.batch, self.options.small, seed=seed)) for seed in seeds)
             # The guard is off: with random weights, what it moved would say nothing of a real model's speed.
-            settings["calibration"] = tk.Calibration(batches, tolerance=None)
-        start = time.perf_counter()
-        engine = tk.build(
-            self.path,
-            precision=row["precision"],
-            device=self.options.device,
-            cache_dir=None,
-            timing_cache=self.options.timing_cache or self.folder / "timings.json",
-            **settings,
-        )
-        row["build_s"] = time.perf_counter() - start
+            calibration = tk.Calibration(batches, tolerance=None)
+        engine, row["build_s"] = build_cold(self.path, self.options, precision=precision, calibration=calibration)
         details = engine.inspect()
         row |= {"kernels": len(details["kernels"]), "arena_bytes": details["arena_bytes"]}
         if details["live_bytes"]:

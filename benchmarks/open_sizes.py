@@ -4,7 +4,6 @@ import argparse
 import functools
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 import tensorkiln as tk
 from benchmarks import peers, report
 from benchmarks.__main__ import USUAL_PEERS, positive
-from benchmarks.case import TOLERANCES, Case, as_tensors, describe_failure, relative_error
+from benchmarks.case import TOLERANCES, Case, as_tensors, build_cold, describe_failure, relative_error
 from benchmarks.exports import export
 from benchmarks.models import MODELS
 from benchmarks.timing import METHOD, synchronize, time_in_rounds, time_single
@@ -51,11 +50,8 @@ def parse_options() -> argparse.Namespace:
 
 
 def build(path: Path, shapes: Any, options: argparse.Namespace) -> tuple[tk.Engine, dict[str, Any]]:
-    settings = {"timing_cache": options.timing_cache or path.with_name("timings.json")}
-    settings |= {} if options.effort is None else {"effort": options.effort}
-    start = time.perf_counter()
-    engine = tk.build(path, precision="fp16", device=options.device, shapes=shapes, cache_dir=None, **settings)
-    figures = {"build_s": time.perf_counter() - start, "kernels": len(engine.inspect()["kernels"])}
+    engine, seconds = build_cold(path, options, precision="fp16", shapes=shapes)
+    figures = {"build_s": seconds, "kernels": len(engine.inspect()["kernels"])}
     print(f"  built {path.name} in {figures['build_s']:.1f} s: {figures['kernels']} kernels", flush=True)
     return engine, figures
 
