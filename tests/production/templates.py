@@ -12,6 +12,7 @@ from tensorkiln.compiler import merging
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.compiler.tuning.tuner import Tuner
 from tests.compiler.test_merging import bottleneck
+from tests.compiler.test_pooled_convs import PADDED, stem
 from tests.compiler.tools import conv_model
 from tests.quantize.models import residual, unguarded
 from tests.sequences.test_detection import roi_align, suppression
@@ -61,6 +62,7 @@ def sized(model, **shapes):
 # Each gives a model and its options.
 CASES = {
     "stem": lambda: (conv_model((2, 3, 22, 18), 40, (7, 7), strides=(2, 2), pads=(3, 3, 3, 3)), {}),
+    "pooled_stem": lambda: sized(stem(("N", 3, 12, 40), f"y = {PADDED}(c)"), N=tk.Range(1, 2, 7)),
     "conv": lambda: sized(conv_model(("N", 64, 5, 7), 72, (3, 3), pads=(1, 1, 1, 1)), N=tk.Range(1, 1, 3)),
     "lines": lambda: sized(conv_model(("N", 32, 8, 9), 24, (3, 3), pads=(1, 1, 1, 1)), N=tk.Range(1, 1, 3)),
     "folded_norm": lambda: sized(folded_norm(), N=tk.Range(1, 9, 301)),
@@ -116,7 +118,8 @@ def build_with_random_tactics(name, seed, arch):
     """Of each four seeds, the second merges all the kernels that it can, and the last two take the large tactics."""
     _replace_timing()
     _own.random = random.Random(f"{name} {seed}")
-    mapped, teams = ["mapped_tactics"] * (int(arch[3:]) >= 90), ["team_tactics"] * (arch == "sm_90")
-    _own.merges, _own.families = seed % 4 == 1, [[], [], ["stacks", *mapped], teams][seed % 4]
+    mapped = ["mapped_tactics"] * (int(arch[3:]) >= 90)
+    teams, strips = (["team_tactics"], ["strips"]) if arch == "sm_90" else ([], [])
+    _own.merges, _own.families = seed % 4 == 1, [[], strips, ["stacks", *mapped], teams][seed % 4]
     model, options = CASES[name]()
     return tk.build(model, arch=arch, cache_dir=None, **{"precision": "fp16", **options})

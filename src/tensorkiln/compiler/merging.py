@@ -16,6 +16,9 @@ from tensorkiln.compiler.kernels.matmul import Product
 from tensorkiln.compiler.kernels.merged_products import Pair, WithPrologue
 from tensorkiln.compiler.kernels.operands import locate
 from tensorkiln.compiler.kernels.pointwise import Pointwise
+from tensorkiln.compiler.kernels.pooled_conv import PooledConv
+from tensorkiln.compiler.kernels.pooling import find_pooled
+from tensorkiln.compiler.kernels.stacked_conv import StackedConv
 from tensorkiln.compiler.kernels.template import Template
 from tensorkiln.plan import sizes
 from tensorkiln.plan.program import Buffer, If, Loop, Pointer, walk
@@ -36,6 +39,10 @@ def find_merges(steps: Sequence[Any], draft_of: Callable[[Template[Any]], Draft]
                 merges.append(WithPrologue(step.group, step.storage, step.options, before, step))
             if isinstance(before, Product) and _is_pair(before, step, readers, draft_of(step)):
                 merges.append(Pair(step.group, step.storage, step.options, before, step))
+        elif isinstance(step, Pointwise) and isinstance(before, StackedConv):
+            pooled = find_pooled(before, step.group)
+            if pooled and _has_one_reader(before, readers):
+                merges.append(PooledConv(before.group, step.storage, step.options, before, step, pooled))
     return [merge for merge in merges if merge.tactics_by_name and is_safe(merge, draft_of(merge))]
 
 
@@ -125,18 +132,21 @@ def _link(producer: Product, consumer: Product, readers: Mapping[Buffer, int]) -
 def _is_prologue(producer: Pointwise, consumer: Product, readers: Mapping[Buffer, int]) -> bool:
     if (
         isinstance(producer.group.root.op, Scatter)
-        or len(producer.group.stores) != 1
+        or not _has_one_reader(producer, readers)
         or len(consumer.group.root.inputs) != 2
     ):
         return False
-    (member, region), left = producer.group.stores[0], consumer.group.root.inputs[0]
+    member, left = producer.group.stores[0][0], consumer.group.root.inputs[0]
     source = indexing.through_views(left, indexing.axes(left.shape))[0]
-    is_private = region.buffer.space == "arena" and readers[region.buffer] == 1
-    return source is member and is_private and left.size == member.size
+    return source is member and left.size == member.size
 
 
 def _is_pair(producer: Product, consumer: Product, readers: Mapping[Buffer, int], draft: Draft) -> bool:
-    if producer.group.domain != consumer.group.domain or len(producer.group.stores) != 1:
-        return False
-    buffer = producer.group.stores[0][1].buffer
-    return buffer.space == "arena" and readers[buffer] == 1 and buffer in _read_by(draft)
+    is_alike = producer.group.domain == consumer.group.domain
+    return is_alike and _has_one_reader(producer, readers) and producer.group.stores[0][1].buffer in _read_by(draft)
+
+
+def _has_one_reader(producer: Template[Any], readers: Mapping[Buffer, int]) -> bool:
+    """Whether it stores one tensor, for one kernel."""
+    buffers = [region.buffer for _, region in producer.group.stores]
+    return len(buffers) == 1 and buffers[0].space == "arena" and readers[buffers[0]] == 1

@@ -47,3 +47,10 @@ class Dealing:
         parts = (shape[0] // (16 * self.warps), self.warps, 2, 8, shape[1] // self.piece, self.piece // 8, 4, 2)
         code.line(f"{tile} = tl.reshape(tl.permute(tl.reshape({tile}, {parts}), (0, 2, 1, 3, 4, 6, 5, 7)), {shape})")
         return split(code, tile, shape, self.piece)
+
+    def in_halves(self, code: Code, tile: str, shape: tuple[int, int]) -> list[str]:
+        """The first and the second 8 of each 16 rows, of a tile whose columns alone were dealt."""
+        parts = (shape[0] // 16, 2, 8, shape[1] // self.piece, self.piece // 8, 4, 2)
+        ordered = f"tl.permute(tl.reshape({tile}, {parts}), (0, 2, 3, 5, 4, 6, 1))"
+        code.line(f"{tile}_0, {tile}_1 = tl.split(tl.reshape({ordered}, {shape[0] // 2, shape[1], 2}))")
+        return [f"{tile}_0", f"{tile}_1"]

@@ -32,6 +32,12 @@ class CopyIndices(RingIndices):
         self.code.line(f"rings.copy({self.destination}, {pointer} + {offset}, {mask})")
         return Value("None")
 
+    def for_registers(self) -> LaidOutIndices:
+        """With the same variables, but ordinary loads."""
+        other = LaidOutIndices(self.code)
+        vars(other).update(vars(self))
+        return other
+
 
 class ResultIndices(RingIndices):
     """Tiles are laid out as tensor cores leave them. A whole one of results is dealt again, to store vectors."""

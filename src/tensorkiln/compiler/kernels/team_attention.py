@@ -125,8 +125,7 @@ class TeamAttention(FlashAttention):
             code.stop_hoisting()
             roles.write_team()
 
-        module = "ring_twins as rings" if target.emulated else "rings"
-        preamble = f"{PREAMBLE}from tensorkiln.compiler.kernels.device import {module}\n{teams_preamble(target)}"
+        preamble = PREAMBLE + teams_preamble(target, "rings")
         header = "@teams.jit\ndef work(role: tl.constexpr, queries, keys, {}):"
         draft = code.finish("attention", [sizes.minimum(roles.jobs, roles.stride)], tactic.warps, 1, preamble, header)
         source = draft.source + self._entry(tactic, ", ".join(code.parameter_names()))

@@ -56,9 +56,10 @@ def has_teams(options: Options) -> bool:
     return options.gpu is not None and options.target.arch == _ARCH
 
 
-def teams_preamble(target: Target) -> str:
-    module = "team_twins as teams" if target.emulated else "teams"
-    return f"from tensorkiln.compiler.kernels.device import {module}\n\ntl = teams.language\n"
+def teams_preamble(target: Target, *helpers: str) -> str:
+    """Imports `teams` and other modules in Gluon, or their twins."""
+    modules = (f"{name[:-1]}_twins as {name}" if target.emulated else name for name in ("teams", *helpers))
+    return f"from tensorkiln.compiler.kernels.device import {', '.join(modules)}\n\ntl = teams.language\n"
 
 
 class TeamProduct(MappedProduct):

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from tensorkiln.compiler.kernels.device import teams
 
-_meet = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.6 has only the longer name
+meet = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.6 has only the longer name
 
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]))
 MASKS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))  # their rows may start anywhere
@@ -85,7 +85,7 @@ def receive(ring, position):
 
 @gluon.jit
 def release(ring, stage):
-    _meet()  # one thread arrives for the whole team
+    meet()  # one thread arrives for the whole team
     mbarrier.arrive(ring.emptied.index(stage))
 
 
