@@ -37,6 +37,10 @@ def make_engine(
         "model": source.path.name if source.path else model.graph.name,
         "effort": request.effort,
     }
+    if request.target is not None:
+        from tensorkiln.compiler.tuning.tuner import start_compilers
+
+        start_compilers(request.target, len(model.graph))
     eight_bit = request.precision if request.precision in EIGHT_BIT else None
     if eight_bit:
         from tensorkiln.build.quantizing import quantized

@@ -40,7 +40,7 @@ _THOROUGH_EFFORT = 2  # from which wide ranges are tuned at their ends too, and 
 
 def compile_plan(model: ir.Model, profiles: Sequence[tuple[TensorSpec, ...]], options: Options) -> Plan:
     """One program for each profile, which gives the inputs' shapes."""
-    with Tuner(options, len(model.graph)) as tuner:
+    with Tuner(options) as tuner:
         lowering = Lowering(Storage(), options)
         output_names = [output.name or "" for output in model.graph.outputs]
         plugins = kernel_operators(model, options)

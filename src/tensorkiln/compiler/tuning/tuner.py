@@ -17,7 +17,7 @@ from tensorkiln.compiler.tuning.contest import Choice, Contest, contest_of
 from tensorkiln.compiler.tuning.families import find_leaders, shortlist
 from tensorkiln.compiler.tuning.timing_cache import Times, TimingCache
 from tensorkiln.errors import DeviceError, Error, ModelError
-from tensorkiln.plan.program import Kernel
+from tensorkiln.plan.program import Kernel, Target
 from tensorkiln.plan.targets import FIRST_OVERLAPPING_ARCH
 from tensorkiln.runtime.workers import Pool, Worker, shared_pool
 
@@ -28,10 +28,15 @@ _NODES_PER_WORKER = 8
 _EFFORT_FOR_ALL = 3  # from which no kernel goes by the times of a similar one
 
 
+def start_compilers(target: Target, nodes: int) -> None:
+    """They take seconds to get ready, which calibration and the graph's passes hide."""
+    for _ in range(0 if target.emulated else min(shared_pool().size, nodes // _NODES_PER_WORKER + 1)):
+        _in_background(shared_pool(), f"{_TOOLCHAIN}:start")
+
+
 class Tuner:
-    def __init__(self, options: Options, nodes: int) -> None:
+    def __init__(self, options: Options) -> None:
         self._options = options
-        self._early_workers = min(shared_pool().size, nodes // _NODES_PER_WORKER + 1)
         self.cache = TimingCache(options.timing_cache if options.gpu is not None else None)
         self._timer = Worker()
         self._entered: dict[Template[Any], Contest] = {}
@@ -39,8 +44,6 @@ class Tuner:
         self._leaders: dict[Template[Any], Template[Any]] = {}
 
     def __enter__(self) -> Tuner:
-        for _ in range(0 if self._options.target.emulated else self._early_workers):
-            _in_background(shared_pool(), f"{_TOOLCHAIN}:start")
         return self
 
     def __exit__(self, *_: object) -> None:
