@@ -54,6 +54,11 @@ def unflatten(position: Size, shape: Shape) -> Index:
     )
 
 
+def clamped(position: Size, extent: Size) -> Size:
+    """The nearest position in range(extent)."""
+    return sizes.minimum(sizes.maximum(position, 0), extent - 1)
+
+
 def broadcast_index(index: Index, shape: Shape) -> Index:
     return tuple(0 if extent == 1 else position for position, extent in zip(index, shape, strict=True))
 

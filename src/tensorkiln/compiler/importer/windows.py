@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorkiln.compiler.graph import ops
+from tensorkiln.compiler.graph import indexing, ops
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer.arguments import choice, require_at_least
 from tensorkiln.errors import ModelError
@@ -42,7 +42,7 @@ class Windows:
 
         def index(*at: Size) -> list[Size]:
             axes = zip(at[2 : x.rank], self.strides, at[x.rank :], self.before, x.shape[2:], strict=True)
-            inside = (sizes.minimum(sizes.maximum(n * step + tap - pad, 0), end - 1) for n, step, tap, pad, end in axes)
+            inside = (indexing.clamped(n * step + tap - pad, end) for n, step, tap, pad, end in axes)
             return [*at[:2], *inside]
 
         return ops.view(x, (*x.shape[:2], *self.space, *self.taps), index)

@@ -140,7 +140,7 @@ class PooledConv(Template[Strip]):
         (lane, down), (k, across) = indices.lanes(pooling.TILE_ROWS, ROWS), indices.lanes(self._depth, COLUMNS)
         line, taps = first_line + number, self._taps
         row = self.pooled.tile_row_at(indices, tile, lane, line)
-        beyond = pooling.clamped(line + 1 - self.pooled.height, taps)
+        beyond = indexing.clamped(line + 1 - self.pooled.height, taps)
         tap = indices.variable("tap", taps, indices.render(beyond))
         for step in range(self._steps):
             indices.destination = f"lefts, {indices.render(number % (taps + 1) * self._steps + step)}"

@@ -49,8 +49,8 @@ class Pooled:
 
     def row_at(self, indices: LaidOutIndices, run: Size, half: Size, line: Size) -> Size:
         """Of the product. What is outside the images repeats their edge, so that no load needs a mask."""
-        run = clamped(run, self.images * self.runs)
-        places = (run // self.runs, clamped(line, self.height), run % self.runs)
+        run = indexing.clamped(run, self.images * self.runs)
+        places = (run // self.runs, indexing.clamped(line, self.height), run % self.runs)
         extents = (self.images, self.height, self.runs)
         at = (indices.variable("at", extent, indices.render(x)) for x, extent in zip(places, extents, strict=True))
         return 2 * indexing.flatten(tuple(at), extents) + half
@@ -81,17 +81,14 @@ def find_pooled(conv: StackedConv, pool: Group) -> Pooled | None:
         return None
     known = sizes.highest  # all but the images are plain numbers by now
     for padding in (0, 1):
-        line, pixel = clamped(2 * y + down - padding, 2 * height), clamped(2 * x + across - padding, 2 * width)
+        line = indexing.clamped(2 * y + down - padding, 2 * height)
+        pixel = indexing.clamped(2 * x + across - padding, 2 * width)
         dense = indexing.flatten((image, line, pixel, channel), (images, 2 * height, 2 * width, channels))
         if read.address(index) == dense:
             return Pooled(
                 images, known(2 * height), known(lines.length // 2), known(n // channels), known(channels), padding
             )
     return None
-
-
-def clamped(position: Size, extent: Size) -> Size:
-    return sizes.minimum(sizes.maximum(position, 0), extent - 1)
 
 
 class Pooling:

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from tensorkiln.compiler.graph import dtypes, ops
+from tensorkiln.compiler.graph import dtypes, indexing, ops
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.importer.arguments import (
     Listed,
@@ -47,7 +47,7 @@ def take_slice(
         if step > 0:
             start, end = sizes.maximum(start, 0), sizes.minimum(end, extent)
         else:
-            start, end = sizes.minimum(sizes.maximum(start, 0), extent - 1), sizes.maximum(end, -1)
+            start, end = indexing.clamped(start, extent), sizes.maximum(end, -1)
         length = sizes.maximum(sizes.ceil_div(end - start if step > 0 else start - end, abs(step)), 0)
         x = ops.narrow(x, axis, start, length, step if sizes.highest(length) > 1 else 1)
     return x
@@ -130,7 +130,7 @@ def _reflected(position: Size, extent: Size) -> Size:
 
 
 _SOURCES: dict[str, Callable[[Size, Size], Size]] = {
-    "edge": lambda position, extent: sizes.minimum(sizes.maximum(position, 0), extent - 1),
+    "edge": indexing.clamped,
     "wrap": lambda position, extent: position % extent,
     "reflect": _reflected,
 }
