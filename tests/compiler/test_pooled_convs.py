@@ -9,8 +9,8 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.compiler.kernels.pooled_conv import PooledConv
 from tensorkiln.plan.targets import arch_target
-from tensorkiln.runtime.devices import gpu_target
 from tests.compiler.test_eight_bits import qdq, quantized_model, weights
+from tests.compiler.test_teams import _needs_hopper  # noqa: F401
 from tests.compiler.tools import check, conv_model, generated_ptx, use_merges
 from tests.support import make_model, random_array, reference, relative_error
 
@@ -19,9 +19,7 @@ ROUNDED_UP = "MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>"
 
 
 @pytest.fixture(autouse=True)
-def _merges(request, monkeypatch):
-    if request.node.get_closest_marker("gpu") and gpu_target(0).arch != 90:
-        pytest.skip("needs sm_90")
+def _merges(monkeypatch):
     use_merges(monkeypatch)
     use_strip(monkeypatch, 0)
 
