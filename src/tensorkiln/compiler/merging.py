@@ -39,9 +39,9 @@ def find_merges(steps: Sequence[Any], draft_of: Callable[[Template[Any]], Draft]
                 merges.append(WithPrologue(step.group, step.storage, step.options, before, step))
             if isinstance(before, Product) and _is_pair(before, step, readers, draft_of(step)):
                 merges.append(Pair(step.group, step.storage, step.options, before, step))
-        elif isinstance(step, Pointwise) and isinstance(before, StackedConv):
+        elif isinstance(step, Pointwise) and isinstance(before, StackedConv) and _has_one_reader(before, readers):
             pooled = find_pooled(before, step.group)
-            if pooled and _has_one_reader(before, readers):
+            if pooled:
                 merges.append(PooledConv(before.group, step.storage, step.options, before, step, pooled))
     return [merge for merge in merges if merge.tactics_by_name and is_safe(merge, draft_of(merge))]
 

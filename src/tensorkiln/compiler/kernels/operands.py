@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.compiler.graph import constants, dtypes, indexing
+from tensorkiln.compiler.graph import constants, indexing
 from tensorkiln.compiler.graph.primitives import Arrange, Bound, Index, View
 from tensorkiln.compiler.graph.tensor import Tensor
 from tensorkiln.compiler.kernels.code import Value, type_name
@@ -81,8 +81,4 @@ def as_operand(values: Values, left: Tensor, value: Value, inside: Value | None,
     code, dtype = values.code, region_of(values.storage, left).dtype
     if inside:
         value = code.let("tl.where({0}, {1}, {2})", inside, value, values.literal(0, dtype))
-    if not tiles <= value.tiles:
-        value = code.let(
-            "tl.broadcast({0}, {1})[0]", value, values.indices.spread(values.literal(0, dtypes.INT32), tiles)
-        )
-    return code.let(f"maths.cast({{0}}, {type_name(dtype)})", value)
+    return code.let(f"maths.cast({{0}}, {type_name(dtype)})", values.across(value, tiles))

@@ -88,9 +88,9 @@ class PooledConv(Template[Strip]):
 
     def draft(self, tactic: Strip) -> Draft:
         values, counts, turns = self.start(), self._counts(tactic), 2 * tactic.height + 1
-        code, programs, fetching = values.code, sizes.product(counts), values.beside(self.group)
-        fetching.indices = indices = CopyIndices(code)
-        indices.layout = f"teams.copy_layout({self._dtype.itemsize}, {self._depth})"
+        code, programs = values.code, sizes.product(counts)
+        values.indices = indices = CopyIndices(code)
+        copies = f"teams.copy_layout({self._dtype.itemsize}, {self._depth})"
         tile, down, block = indexing.unflatten(self.program(indices, programs), counts)
         first_line = 2 * tactic.height * down - self.pooled.padding
         narrowest = min(region.dtype.itemsize for _, region in self.pool.group.stores)
@@ -98,17 +98,18 @@ class PooledConv(Template[Strip]):
         dealing = Dealing(min(piece, tactic.channels), pooling.WARPS)
 
         code.prefetch_for_next(self.conv.right)
-        self._fetch_weights(fetching, indices, tactic.channels, dealing, block)
+        with indices.fetching(copies):
+            self._fetch_weights(values, indices, tactic.channels, dealing, block)
         self._make_buffer(values, "lefts", self._taps + 1, pooling.TILE_ROWS)
-        with code.block(f"for early in range({self._taps}):"):
+        with code.block(f"for early in range({self._taps}):"), indices.fetching(copies):
             early = indices.variable("early", self._taps, code.here("early"))
-            self._fetch_line(fetching, indices, tile, first_line, early)
-        values.indices = indices.for_registers()
+            self._fetch_line(values, indices, tile, first_line, early)
         epilogue = pooling.Pooling(values, self.pool.group, self.pooled, dealing, tile, block, tactic.channels)
         with code.block(f"for turn in range({turns}):"):
             turn = indices.variable("turn", turns, code.here("turn"))
             code.line("lines.await_copies()")
-            self._fetch_line(fetching, indices, tile, first_line, turn + self._taps)
+            with indices.fetching(copies):
+                self._fetch_line(values, indices, tile, first_line, turn + self._taps)
             sums = type_name(dtypes.computed_as(self.group.root.dtype))
             code.line(f"total = lines.multiply(lefts, rights, turn * {self._steps}, {sums})")
             epilogue.take_line("total", turn, first_line + turn)

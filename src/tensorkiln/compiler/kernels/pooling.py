@@ -62,9 +62,9 @@ class Pooled:
 
 
 def find_pooled(conv: StackedConv, pool: Group) -> Pooled | None:
-    """If `pool` is such a pool, and reads just what `conv` stores."""
+    """If `pool` is such a pool, and reads just the one tensor that `conv` stores."""
     (batch, m, n), lines = conv.group.domain, conv.lines
-    if pool.root.op != Reduce("max", (4, 5), window=True) or batch != 1 or len(conv.group.stores) != 1:
+    if pool.root.op != Reduce("max", (4, 5), window=True) or batch != 1:
         return None
     windows = pool.root.inputs[0]
     images, channels, height, width, *taps = windows.shape
@@ -145,12 +145,13 @@ class Pooling:
                 values.position = (0, row, place * pooled.channels + self._channel)
                 values.given[values.group.root] = code.here(name, self._tiles)
                 pixel = code.let(f"maths.cast({{0}}, {type_name(self._dtype)})", values.member(self._member))
-                pixels.append(self._whole(pixel))
+                pixels.append(values.across(pixel, self._tiles))
         return pixels
 
     def _of_neighbour(self, pixel: Value) -> Value:
         """Within each warp, so that it takes only shuffles."""
-        neighbour = self._whole(self._indices.render((self._lane + _RUNS + 1 - 2 * self._pooled.padding) % _RUNS))
+        lane = self._indices.render((self._lane + _RUNS + 1 - 2 * self._pooled.padding) % _RUNS)
+        neighbour = self._values.across(lane, self._tiles)
         by_warp, whole = (WARPS, _RUNS, self._channels), (WARPS * _RUNS, self._channels)
         moved = f"tl.gather(tl.reshape({{0}}, {by_warp}), tl.reshape({{1}}, {by_warp}), 1)"
         return self._values.code.let(
@@ -181,8 +182,3 @@ class Pooling:
     def _within(self, value: Value, position: Size, extent: int) -> Value:
         inside = self._indices.holds(indexing.undecided([(position, extent)]))
         return self._values.code.let("tl.where({0}, {1}, {2})", inside, value, self._least) if inside else value
-
-    def _whole(self, value: Value) -> Value:
-        if self._tiles <= value.tiles:
-            return value
-        return self._values.code.let("tl.broadcast({0}, {1} + {2})[0]", value, self._down, self._across)

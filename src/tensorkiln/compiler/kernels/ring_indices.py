@@ -1,8 +1,9 @@
-"""Memory accesses in attention by teams."""
+"""Memory accesses in kernels that keep their operands in rings."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tensorkiln.compiler.graph import dtypes, indexing
 from tensorkiln.compiler.kernels.code import Value, type_name
@@ -24,19 +25,22 @@ class RingIndices(LaidOutIndices):
 
 
 class CopyIndices(RingIndices):
-    """A load becomes a copy into a ring."""
+    """While there is a `destination`, a load becomes a copy into a ring."""
 
-    destination: str  # a buffer and its stage
+    destination: str | None = None  # a buffer and its stage
 
     def _read(self, pointer: Value, offset: Value, mask: Value | None, cache: str) -> Value:
+        if not self.destination:
+            return super()._read(pointer, offset, mask, cache)
         self.code.line(f"rings.copy({self.destination}, {pointer} + {offset}, {mask})")
         return Value("None")
 
-    def for_registers(self) -> LaidOutIndices:
-        """With the same variables, but ordinary loads."""
-        other = LaidOutIndices(self.code)
-        vars(other).update(vars(self))
-        return other
+    @contextmanager
+    def fetching(self, layout: str) -> Iterator[None]:
+        """For copies among ordinary loads."""
+        before, self.layout = self.layout, layout
+        yield
+        self.layout, self.destination = before, None
 
 
 class ResultIndices(RingIndices):

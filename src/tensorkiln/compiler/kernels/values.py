@@ -112,6 +112,13 @@ class Values:
         dtype = dtypes.computed_as(dtype)
         return self.code.let(f"tl.full((), {number_text(number, dtype)}, {type_name(dtype)})", stem="c")
 
+    def across(self, value: Value, tiles: frozenset[str]) -> Value:
+        """`value`, repeated along those of `tiles` that it lacks."""
+        if tiles <= value.tiles:
+            return value
+        zeros = self.indices.spread(self.literal(0, dtypes.INT32), tiles)
+        return self.code.let("tl.broadcast({0}, {1})[0]", value, zeros)
+
     def _compute(self, tensor: Tensor, index: Index, bounds: Bounds) -> Value:
         match tensor.op:
             case Elementwise():
