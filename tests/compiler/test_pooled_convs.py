@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
 from tensorkiln.compiler.kernels.pooled_conv import PooledConv
 from tensorkiln.plan.targets import arch_target
-from tests.compiler.test_eight_bits import qdq, quantized_model, weights
+from tests.compiler.test_eight_bits import FLOAT8, kernels_of, qdq, quantized_model, weights
 from tests.compiler.test_teams import _needs_hopper  # noqa: F401
 from tests.compiler.tools import check, conv_model, generated_ptx, use_merges
 from tests.support import make_model, random_array, reference, relative_error
@@ -77,6 +78,17 @@ def test_eight_bits(number, device, monkeypatch):
     engine = tk.build(model, device=device, effort=0)
     assert relative_error(engine.run(inputs)["y"], reference(model, inputs)["y"]) <= 1e-3
     assert "conv_pool" in [kernel["name"] for kernel in engine.inspect()["kernels"]]
+
+
+@pytest.mark.parametrize("pool", [PADDED, ROUNDED_UP])
+def test_fp8(pool, device):
+    body = f"c = Conv<strides=[2,2], pads=[3,3,3,3]>(x_d, w) {qdq('c')} p = {pool}(c_d) {qdq('p')} y = Neg(p_d)"
+    shape, layers = (2, 3, 16, 176), [weights("w", 64, 3, 7, 7, dtype=FLOAT8)]
+    model, inputs = quantized_model(shape, body, layers, np.zeros((), FLOAT8)), {"x": random_array(*shape)}
+    engine = tk.build(model, device=device, effort=0)
+    # Tensor cores sum FP8 with fewer bits, so a few results round to a neighbour.
+    assert relative_error(engine.run(inputs)["y"], ReferenceEvaluator(model).run(None, inputs)[0]) <= 2e-2
+    assert ("conv_pool", "fp8") in kernels_of(engine)
 
 
 @pytest.mark.parametrize(
