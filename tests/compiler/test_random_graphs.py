@@ -31,6 +31,7 @@ def test_random_graph(seed, device, monkeypatch):
             outputs = engine.run(inputs)
             for name, expected in reference(model, inputs).items():
                 assert outputs[name].shape == expected.shape
+                expected = expected.astype(np.float64)  # an overflowing norm would let anything pass
                 # Sums may cancel, so the error is held against the values' size, or 1.
                 scale = max(np.linalg.norm(expected), np.sqrt(expected.size))
                 assert np.linalg.norm(outputs[name] - expected) <= tolerance * scale, (name, graph.lines)
